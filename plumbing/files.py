@@ -1,0 +1,147 @@
+"""Writing files whole or not at all, and reading text, JSON and safetensors."""
+
+import hashlib
+import inspect
+import json
+import math
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import torch
+from torch import Tensor
+
+from plumbing.process import UserError
+
+DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+
+
+class BadFile(UserError):
+    """A file that cannot be read. Whoever knows where it came from adds the cure."""
+
+
+@contextmanager
+def cure(advice: str) -> Iterator[None]:
+    try:
+        yield
+    except BadFile as error:
+        raise UserError(f"{error}. {advice}") from None
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` only once it is complete and on disk."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def read_text(path: Path) -> str:
+    """UTF-8 text, without a byte-order mark and with every line ending in \\n."""
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].count(b"\n") + 1
+        raise BadFile(f"{path}, line {line}: the text is not saved as UTF-8") from None
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise BadFile(f"{path}, line {error.lineno}: not valid JSON ({error.msg})") from None
+
+
+def read_json_lines(path: Path) -> list[Any]:
+    rows = []
+    for number, line in enumerate(read_text(path).split("\n"), start=1):
+        try:
+            rows += [json.loads(line)] if line.strip() else []
+        except json.JSONDecodeError as error:
+            raise BadFile(f"{path}, line {number}: not valid JSON ({error.msg})") from None
+    return rows
+
+
+def write_json(path: Path, value: Any) -> None:
+    with atomic(path) as file:
+        file.write((json.dumps(value, indent=1, ensure_ascii=False) + "\n").encode())
+
+
+def write_json_lines(path: Path, rows: Iterable[Any]) -> None:
+    with atomic(path) as file:
+        file.writelines((json.dumps(row, ensure_ascii=False) + "\n").encode() for row in rows)
+
+
+def text_digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def code_digest(definition: type) -> str:
+    """The digest of the source file that defines a class."""
+    return text_digest(read_text(Path(inspect.getfile(definition))))
+
+
+def raw_bytes(tensor: Tensor) -> memoryview:
+    return tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().data
+
+
+def tensor_digest(tensors: Mapping[str, Tensor]) -> str:
+    digest = hashlib.sha256()
+    for name in sorted(tensors):
+        digest.update(f"{name}{list(tensors[name].shape)}".encode())
+        digest.update(raw_bytes(tensors[name]))
+    return digest.hexdigest()
+
+
+# A safetensors file is the length of a JSON header in 8 bytes, that header, and then the tensors' bytes.
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str]) -> None:
+    dtype_names = {dtype: name for name, dtype in DTYPES.items()}
+    header: dict[str, Any] = {"__metadata__": metadata}
+    end = 0
+    for name in sorted(tensors):
+        tensor = tensors[name]
+        start, end = end, end + tensor.nbytes
+        header[name] = {
+            "dtype": dtype_names[tensor.dtype],
+            "shape": list(tensor.shape),
+            "data_offsets": [start, end],
+        }
+    text = json.dumps(header, sort_keys=True).encode()
+    text += b" " * (-len(text) % 8)
+    with atomic(path) as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for name in sorted(tensors):
+            file.write(raw_bytes(tensors[name]))
+
+
+def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """The floating-point tensors of a safetensors file, and its metadata."""
+    size, tensors = path.stat().st_size, {}
+    with path.open("rb") as file:
+        try:
+            header_size = int.from_bytes(file.read(8), "little")
+            header = json.loads(file.read(min(header_size, size)))
+            metadata = dict(header.pop("__metadata__", {}))
+            for name, entry in header.items():
+                if entry["dtype"] not in DTYPES:
+                    continue
+                dtype, (start, end) = DTYPES[entry["dtype"]], entry["data_offsets"]
+                if 8 + header_size + end > size or end - start != math.prod(entry["shape"]) * dtype.itemsize:
+                    raise ValueError
+                tensors[name] = torch.empty(entry["shape"], dtype=dtype)
+                file.seek(8 + header_size + start)
+                file.readinto(raw_bytes(tensors[name]))
+        except (ValueError, KeyError, TypeError, AttributeError, RuntimeError):
+            raise BadFile(f"{path} is cut off, or is not a safetensors file") from None
+    return tensors, metadata

@@ -1,0 +1,169 @@
+"""The running process: its errors, messages, signals and device."""
+
+import ctypes
+import io
+import os
+import platform
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import torch
+
+
+class UserError(Exception):
+    """Something that the user can put right. The message says what, where and how."""
+
+
+class Stopped(KeyboardInterrupt):
+    def __init__(self, signal_number: int) -> None:
+        self.signal_number = signal_number
+
+
+def say(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def warn(message: str) -> None:
+    say(f"warning: {message}")
+
+
+@contextmanager
+def on_stop_signal(handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
+    signals = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    before = {number: signal.signal(number, handler) for number in signals}
+    try:
+        yield
+    finally:
+        for number, old_handler in before.items():
+            signal.signal(number, old_handler)
+
+
+@contextmanager
+def deferred_stop() -> Iterator[list[int]]:
+    """Hold back Ctrl-C and SIGTERM until the block ends. The list fills when one comes; a second acts at once."""
+    received: list[int] = []
+
+    def note(number: int, frame: FrameType | None) -> None:
+        if received:
+            raise Stopped(number)
+        received.append(number)
+
+    with on_stop_signal(note):
+        yield received
+    if received:
+        raise Stopped(received[0])
+
+
+@contextmanager
+def command() -> Iterator[None]:
+    """Wraps a script's main(), so that it ends with a message and an exit status, not a traceback."""
+
+    def stop(number: int, frame: FrameType | None) -> None:
+        raise Stopped(number)
+
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace", line_buffering=True)
+    keep_freed_memory()
+    try:
+        with on_stop_signal(stop):
+            yield
+    except UserError as error:
+        say(f"error: {error}")
+        sys.exit(2)
+    except OSError as error:
+        say(
+            f"error: {error}. Check the path, its permissions and the free space, then run the command again."
+        )
+        sys.exit(2)
+    except Stopped as stopped:
+        say("\nStopped. The same command carries on from here.")
+        sys.exit(128 + stopped.signal_number)
+
+
+def keep_freed_memory() -> None:
+    """By default glibc hands large tensors back to the system, and each step pays to fault them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3  # from malloc.h
+        libc = ctypes.CDLL(None)
+        libc.mallopt(trim_threshold, 1 << 30)
+        libc.mallopt(mmap_threshold, 32 << 20)
+
+
+def pick_device(name: str | None) -> torch.device:
+    name = name or ("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        device = torch.device(name)
+        torch.zeros(1, device=device).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        reason = str(error).splitlines()[0][:100]
+        raise UserError(f"--device {name} cannot be used here ({reason}). Try --device cpu.") from None
+    return device
+
+
+def hardware(device: torch.device) -> dict[str, Any]:
+    name = platform.processor() or platform.machine()
+    if device.type == "cuda":
+        name = torch.cuda.get_device_name(device)
+    elif (cpuinfo := Path("/proc/cpuinfo")).exists():
+        lines = cpuinfo.read_text(encoding="utf-8").splitlines()
+        name = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), name)
+    return {
+        "device": device.type,
+        "name": name,
+        "threads": torch.get_num_threads(),
+        "torch": str(torch.__version__),
+    }
+
+
+def cache_home() -> Path:
+    """The project's folder in the user's cache directory."""
+    if os.environ.get("XDG_CACHE_HOME"):
+        base = Path(os.environ["XDG_CACHE_HOME"])
+    else:
+        base = Path.home() / {"win32": "AppData/Local", "darwin": "Library/Caches"}.get(
+            sys.platform, ".cache"
+        )
+    return base / "lifelong-gpt"
+
+
+def clock(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    return f"{minutes}:{seconds:02}"
+
+
+class Progress:
+    """A line on standard error: redrawn in place on a terminal, and written now and then in a log."""
+
+    def __init__(self, label: str, total: int, unit: str, done: int = 0) -> None:
+        self.label, self.total, self.unit, self.first = label, total, unit, done
+        self.live = sys.stderr.isatty()
+        self.started = self.shown = time.monotonic()
+        self.work = 0
+        self.losses: list[float] = []  # since the last line, which shows their mean
+
+    def update(self, done: int, work: int = 1, loss: float | None = None) -> None:
+        self.work += work
+        self.losses += [] if loss is None else [loss]
+        now = time.monotonic()
+        closing = done == self.total and (self.shown > self.started or loss is not None)
+        if not closing and now - self.shown < (1 if self.live else 15):
+            return
+        elapsed = max(now - self.started, 1e-6)
+        parts = [f"{self.label} {done}/{self.total or '?'}"]
+        if self.losses:
+            parts.append(f"loss {sum(self.losses) / len(self.losses):.3f}")
+        parts.append(f"{self.work / elapsed:.0f} {self.unit}/s")
+        if self.total and done > self.first:
+            parts.append(f"{clock(elapsed / (done - self.first) * (self.total - done))} left")
+        line = "  ".join(parts)
+        end = "" if self.live and done != self.total else "\n"
+        print(f"\r{line:<72}" if self.live else line, end=end, file=sys.stderr, flush=True)
+        self.shown, self.losses = now, []

@@ -1,0 +1,76 @@
+"""results.json: what has been measured, when in the stream, and how."""
+
+from pathlib import Path
+from typing import Any
+
+from plumbing.files import write_json
+from plumbing.stored import Card, read_record
+
+MEASURED, CARRIED_OVER = "measured", "carried over"
+PER_TASK = ("scores", "intervals", "scoring", "settings", "trained_on", "adapters", "times", "hardware")
+Score = dict[str, Any]  # one task's entries for scores, intervals and scoring, and the seconds that it took
+
+
+class Results(dict[str, Any]):
+    def __init__(self, path: Path) -> None:
+        empty: dict[str, Any] = {"backbone": "", "tasks": [], "scores": {}, "stages": []}
+        super().__init__(read_record(path, empty | {key: {} for key in PER_TASK}))
+        self.path = path
+        self.measured_now: set[str] = set()  # by this process
+
+    def save(self) -> None:
+        write_json(self.path, self)
+
+    def add_task(self, task: str, card: Card) -> None:
+        self["tasks"].append(task)
+        self["settings"][task], self["trained_on"][task] = card["settings"], card["trained_on"]
+        self["adapters"][task], self["times"][task] = card["sha256"], {}
+
+    def remove_task(self, task: str) -> None:
+        self["tasks"] = [other for other in self["tasks"] if other != task]
+        self["stages"] = [stage for stage in self["stages"] if stage["after"] != task]
+        in_stages = [stage[key] for stage in self["stages"] for key in ("scores", "scoring", "retained")]
+        for table in [self[key] for key in PER_TASK] + in_stages:
+            table.pop(task, None)
+
+    def is_scored(self, task: str, **how: Any) -> bool:
+        return task in self["scoring"] and how.items() <= self["scoring"][task].items()
+
+    def how_scored(self, task: str) -> tuple[str, int]:
+        """The split and the k of a task's stored score, or the defaults if it has none."""
+        how = self["scoring"].get(task) or {"split": "test", "top_k": self["settings"][task]["top_k"]}
+        return how["split"], how["top_k"]
+
+    def put(self, task: str, score: Score) -> None:
+        self["scores"][task], self["intervals"][task] = score["scores"], score["intervals"]
+        self["scoring"][task] = score["scoring"] | {"status": MEASURED}
+        self["times"][task]["score_seconds"] = score["seconds"]
+        self.measured_now.add(task)
+
+    def add_score(self, task: str, score: Score) -> None:
+        self.put(task, score)
+        self.update_last_stage()
+
+    def carry_over(self, task: str) -> None:
+        if task in self["scoring"]:
+            self["scoring"][task]["status"] = CARRIED_OVER
+            self.update_last_stage()
+
+    def awaits_stage(self, task: str) -> bool:
+        return task == self["tasks"][-1] and all(stage["after"] != task for stage in self["stages"])
+
+    def add_stage(self, retained: dict[str, dict[str, int]]) -> None:
+        """Record the scores as they stand after the last task, with the evidence that the others were retained."""
+        self["stages"].append({"after": self["tasks"][-1], **self.snapshot(), "retained": retained})
+        self.save()
+
+    def update_last_stage(self) -> None:
+        if self["stages"] and self["stages"][-1]["after"] == self["tasks"][-1]:  # nothing was learnt since
+            self["stages"][-1] |= self.snapshot()
+        self.save()
+
+    def snapshot(self) -> dict[str, Any]:
+        brief = {
+            task: {k: how[k] for k in ("split", "top_k", "status")} for task, how in self["scoring"].items()
+        }
+        return {"scores": dict(self["scores"]), "scoring": brief}
