@@ -1,5 +1,6 @@
 """Writing files whole or not at all, and reading text, JSON and safetensors."""
 
+import codecs
 import hashlib
 import inspect
 import json
@@ -46,9 +47,11 @@ def atomic(path: Path) -> Iterator[BinaryIO]:
 
 
 def read_text(path: Path) -> str:
-    """UTF-8 text, without a byte-order mark and with every line ending in \\n."""
+    """UTF-8, or UTF-16 if a byte-order mark says so. The mark is dropped, and all lines end alike."""
+    with path.open("rb") as file:
+        encoding = "utf-16" if file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
     try:
-        return path.read_text(encoding="utf-8-sig")
+        return path.read_text(encoding=encoding)
     except UnicodeDecodeError as error:
         line = error.object[: error.start].count(b"\n") + 1
         raise BadFile(f"{path}, line {line}: the text is not saved as UTF-8") from None

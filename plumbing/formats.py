@@ -57,6 +57,8 @@ def read_srl(path: Path) -> Iterator[Row]:
         list(lines) for filled, lines in groupby(numbered, lambda line: bool(line[1].strip())) if filled
     ]
 
+    number = 0  # of the last line taken
+
     def take(
         block: list[tuple[int, str]], n_fields: int, what: str, ends_in_count: bool = False
     ) -> list[str]:
@@ -67,7 +69,6 @@ def read_srl(path: Path) -> Iterator[Row]:
             raise BadFile(f"{path}, line {number}: expected {what}")
         return fields
 
-    number = 0
     for block in blocks:
         while block:
             n_verbs = int(take(block, 2, "an id, a tab and a count of verbs", ends_in_count=True)[-1])

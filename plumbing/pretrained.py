@@ -68,7 +68,7 @@ class ModelFiles:
             vocab = read_json(vocab_path)
             lines = read_text(merges_path).splitlines()
             merged = [line.replace(" ", "") for line in lines if line and not line.startswith("#version")]
-            # tiktoken merges in the order of the token ids, which is right only if that is merges.txt's order.
+            # tiktoken merges in the order of the token ids, so that has to be merges.txt's order.
             spellings = [*alphabet, *merged, EOS_TEXT]
             if vocab != {spelling: token for token, spelling in enumerate(spellings)}:
                 raise BadFile(f"{vocab_path} and {merges_path} do not make a GPT-2 vocabulary together")
@@ -126,8 +126,8 @@ def find(name_or_folder: str) -> ModelFiles:
     repository = SHORT_NAMES.get(name_or_folder, name_or_folder)
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repository):
         raise UserError(
-            f"There is no model folder {name_or_folder}. Give --model a folder, one of {', '.join(SHORT_NAMES)}, "
-            "or a Hugging Face name of the form OWNER/MODEL."
+            f"There is no model folder {name_or_folder}. Give --model a folder, "
+            f"one of {', '.join(SHORT_NAMES)}, or a Hugging Face name of the form OWNER/MODEL."
         )
     endpoint = (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
     own, paths = cache_home() / "models" / repository, {}

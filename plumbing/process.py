@@ -47,7 +47,7 @@ def on_stop_signal(handler: Callable[[int, FrameType | None], None]) -> Iterator
 
 @contextmanager
 def deferred_stop() -> Iterator[list[int]]:
-    """Hold back Ctrl-C and SIGTERM until the block ends. The list fills when one comes; a second acts at once."""
+    """Hold back Ctrl-C or SIGTERM until the block ends, and note it in the list. A second acts at once."""
     received: list[int] = []
 
     def note(number: int, frame: FrameType | None) -> None:
@@ -142,18 +142,18 @@ def clock(seconds: float) -> str:
 class Progress:
     """A line on standard error: redrawn in place on a terminal, and written now and then in a log."""
 
-    def __init__(self, label: str, total: int, unit: str, done: int = 0) -> None:
+    def __init__(self, label: str, total: int, unit: str, done: int = 0, quiet: bool = False) -> None:
         self.label, self.total, self.unit, self.first = label, total, unit, done
         self.live = sys.stderr.isatty()
         self.started = self.shown = time.monotonic()
-        self.work = 0
+        self.work, self.quiet = 0, quiet  # a quiet one says nothing about work that is soon over
         self.losses: list[float] = []  # since the last line, which shows their mean
 
     def update(self, done: int, work: int = 1, loss: float | None = None) -> None:
         self.work += work
         self.losses += [] if loss is None else [loss]
         now = time.monotonic()
-        closing = done == self.total and (self.shown > self.started or loss is not None)
+        closing = done == self.total and (self.shown > self.started or not self.quiet)
         if not closing and now - self.shown < (1 if self.live else 15):
             return
         elapsed = max(now - self.started, 1e-6)

@@ -60,7 +60,7 @@ class Results(dict[str, Any]):
         return task == self["tasks"][-1] and all(stage["after"] != task for stage in self["stages"])
 
     def add_stage(self, retained: dict[str, dict[str, int]]) -> None:
-        """Record the scores as they stand after the last task, with the evidence that the others were retained."""
+        """Record the scores after the last task, with the evidence that the others were retained."""
         self["stages"].append({"after": self["tasks"][-1], **self.snapshot(), "retained": retained})
         self.save()
 

@@ -137,6 +137,11 @@ class Run:
         tensors, card = self.read_adapter(task)
         if card["backbone_sha256"] != self.backbone:
             raise self.wrong_backbone(self.adapter_path(task), card["backbone"])
+        if self.cards.get(task, card) != card:
+            path = self.adapter_path(task)
+            raise UserError(
+                f"{path} was replaced while this command ran. Run it again to score the new file."
+            )
         return tensors, card
 
     def require(self, *tasks: str) -> None:
@@ -203,7 +208,7 @@ class Run:
         write_json_lines(self.predictions_path(task, split, top_k), lines)
 
     def probe(self, task: str) -> tuple[list[Row], list[str]]:
-        """The examples that are asked again after later tasks, and their first answers. Empty if none are kept."""
+        """The examples to ask again after later tasks, and their first answers. Empty if none are kept."""
         path = self.predictions_path(task, "probe")
         with cure("Delete it, and it will be made anew."):
             rows = read_json_lines(path) if path.exists() else []

@@ -12,8 +12,7 @@ def caveats(results: Results, task: str) -> list[str]:
     scoring, limit = results["scoring"][task], results["settings"][task]["limit"]
     origins = {scoring["origin"], results["trained_on"][task]["origin"]}
     reasons = {
-        "the bundled sample is small and model-labelled, so these scores are not the paper's": "sample"
-        in origins,
+        "the sample is model-labelled, so these scores are not the paper's": "sample" in origins,
         "the data is not the published data": "custom" in origins,
         f"about {limit} examples of each split": limit,
         f"scored on the {scoring['split']} split": scoring["split"] != "test",
@@ -22,8 +21,9 @@ def caveats(results: Results, task: str) -> list[str]:
 
 
 def score_line(results: Results, task: str) -> str:
+    scoring = results["scoring"][task]
     scores = ", ".join(f"{metric} {score:.2f}" for metric, score in results["scores"][task].items())
-    return f"{task}: {scores} on {results['scoring'][task]['examples']:,} {results['scoring'][task]['split']} examples"
+    return f"{task}: {scores} on {scoring['examples']:,} {scoring['split']} examples"
 
 
 def score_table(results: Results, remarks: dict[str, str]) -> str:

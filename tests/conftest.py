@@ -1,0 +1,145 @@
+import os
+import shutil
+import threading
+import urllib.request
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import CPU, write_tiny_model
+
+import train
+from gpt2 import load_gpt2
+from plumbing import download, pretrained
+from plumbing.corpora import SAMPLE_FOLDER, Source
+
+
+@pytest.fixture(autouse=True)
+def sealed_off(monkeypatch, tmp_path):
+    """No test reads or fills the user's caches, or reaches beyond this machine."""
+    for name in ("LIFELONG_DATA", "HF_ENDPOINT", "HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(download, "RETRY_PAUSES", (0, 0))
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def urlopen(request, timeout):
+        if not request.full_url.startswith("http://127.0.0.1:"):
+            raise OSError("no network")
+        return direct.open(request, timeout=timeout)
+
+    monkeypatch.setattr(urllib.request, "urlopen", urlopen)
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    return write_tiny_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture
+def model(tiny_folder):
+    return load_gpt2(str(tiny_folder), CPU)
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if not os.environ.get("LIFELONG_DATA"):
+        pytest.skip("set LIFELONG_DATA to a folder with the real data sets")
+    return Source(Path(os.environ["LIFELONG_DATA"]).resolve(), may_download=False)
+
+
+@pytest.fixture(scope="session", params=["gpt2", "distilgpt2"])
+def real_folder(request, tmp_path_factory):
+    """A pretrained model, if it is on this machine already."""
+    with pytest.MonkeyPatch.context() as patch:
+        reason = f"{request.param} is not on disk: run train.py once with --model {request.param}"
+        patch.setattr(pretrained, "download", lambda *_: pytest.skip(reason))
+        paths = pretrained.find(request.param).paths
+    folder = tmp_path_factory.mktemp(request.param)
+    for name, path in paths.items():
+        shutil.copyfile(path, folder / name)
+    yield folder
+    shutil.rmtree(folder)
+
+
+@pytest.fixture
+def data_dir(tmp_path):
+    """A copy of the sample that stands for a user's own folder of data."""
+    return shutil.copytree(SAMPLE_FOLDER, tmp_path / "data")
+
+
+@pytest.fixture(scope="session")
+def quick(tiny_folder):
+    """Flags for a run of a few steps."""
+    return [
+        "--model",
+        str(tiny_folder),
+        "--device",
+        "cpu",
+        "--limit",
+        "12",
+        "--epochs",
+        "2",
+        "--widths",
+        "4",
+        "6",
+    ]
+
+
+@pytest.fixture
+def teach(quick, tmp_path):
+    """Run train.py in this process, and return the run folder."""
+
+    def run(tasks, *flags, out="run", data=("--sample",)):
+        train.main(
+            ["--tasks", *tasks.split(), "--out", str(tmp_path / out), *quick, *map(str, (*data, *flags))]
+        )
+        return tmp_path / out
+
+    return run
+
+
+@pytest.fixture
+def refused(capsys):
+    """Check that a command ends with status 2, and return its last line."""
+
+    def check(command, *args, **kwargs):
+        with pytest.raises(SystemExit) as exit_info:
+            command(*args, **kwargs)
+        assert exit_info.value.code == 2
+        return capsys.readouterr().err.splitlines()[-1]
+
+    return check
+
+
+@pytest.fixture
+def server():
+    """A server on loopback. `files` maps a path to bytes or to a function; `log` lists the requests."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            httpd.log.append(self.path)
+            reply = httpd.files.get(self.path)
+            if reply is None:
+                self.send_error(404)
+            elif callable(reply):
+                reply(self)
+            else:
+                self.send(reply, len(reply))
+
+        def send(self, body, length):
+            self.send_response(200)
+            self.send_header("Content-Length", str(length))
+            self.end_headers()
+            self.wfile.write(body)
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as httpd:
+        httpd.files, httpd.log, httpd.url = {}, [], f"http://127.0.0.1:{httpd.server_port}"
+        threading.Thread(target=httpd.serve_forever, args=(0.01,), daemon=True).start()
+        yield httpd
+        httpd.shutdown()

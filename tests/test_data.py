@@ -1,0 +1,118 @@
+"""Tokens, subsets and steps."""
+
+import random
+from collections import Counter
+
+import pytest
+from helpers import CPU
+
+from data import Example, answer_limit, batches, detokenize, encode, load, plan_epoch, subset, tokenize
+from evaluate import answer
+from gpt2 import load_gpt2
+from plumbing.corpora import CORPORA, SAMPLE_FOLDER, Source
+from plumbing.process import UserError
+
+SAMPLE = Source(SAMPLE_FOLDER)
+SPLITS = ("train", "dev", "test")
+AWKWARD = ["a ? b , c", "two  spaces", " edges ", "🙂 naïve 日本語", "line\nbreak", "", "a <|endoftext|> b"]
+
+
+def check_round_trips(model):
+    for text in AWKWARD:
+        tokens = tokenize(model, text)
+        assert max(tokens) < model.eos
+        assert detokenize(model, tokens) == text
+
+
+def test_text_survives_a_round_trip_and_is_never_a_special_token(model):
+    check_round_trips(model)
+
+
+def test_the_real_vocabulary_and_its_added_rows(real_folder):
+    model = load_gpt2(str(real_folder), CPU)
+    check_round_trips(model)
+    wte = model.wte.weight
+    assert (model.eos, model.ans, len(wte)) == (50256, 50257, 50261)
+    assert wte[model.ans].equal((wte[23998] + wte[25]) / 2)  # " Answer" and ":"
+
+
+def test_the_targets_are_the_answers_and_one_eos_each(model):
+    examples = [Example("some <|endoftext|> text", "why?", (text, "unused")) for text in AWKWARD]
+    [(batch, targets)] = batches(encode(model, examples, 30), CPU)
+    assert targets.tolist() == [token for text in AWKWARD for token in [*tokenize(model, text), model.eos]]
+    assert batch.tokens[batch.outputs].tolist() == [
+        t for text in AWKWARD for t in [model.ans, *tokenize(model, text)]
+    ]
+
+
+@pytest.mark.parametrize("length", [1023, 1024, 5000])
+def test_a_long_context_is_cut_and_counted(model, capsys, length):
+    examples = [
+        Example("x" * (length - 1), "what is it?", ("many letters",)),
+        Example("short", "what?", ("no",)),
+    ]
+    assert len(tokenize(model, examples[0].context)) == length
+    limit = answer_limit(model, examples)
+    long, _ = encoded = encode(model, examples, limit)
+    assert "1 of 2 contexts" in capsys.readouterr().err
+    assert len(long.prompt) + limit == 1024
+    assert detokenize(model, long.question[:-1]) == "what is it?"
+    assert detokenize(model, long.answer[:-1]) == "many letters"
+    assert all(model(batch).isfinite().all() for batch, _ in batches(encoded, CPU))
+    assert len(answer(model, examples, limit)) == 2
+
+
+def test_a_question_that_cannot_fit_is_refused(model):
+    with pytest.raises(UserError, match="Shorten"):
+        encode(model, [Example("text", "x" * 1024, ("no",))], 8)
+
+
+@pytest.mark.parametrize("share", [1, 3, 8])
+def test_an_epoch_has_each_example_once(model, share):
+    encoded = encode(model, load(SAMPLE, "srl", "train")[0], 40)
+    steps = plan_epoch(encoded, 4, share, seed=0)
+    assert Counter(id(example) for step in steps for example in step) == Counter(map(id, encoded))
+    assert all(4 <= len(step) < 4 + share for step in steps[:-1])
+    assert steps == plan_epoch(encoded, 4, share, seed=0) != plan_epoch(encoded, 4, share, seed=1)
+
+
+def test_sharing_computes_each_context_once(model):
+    encoded = encode(model, load(SAMPLE, "srl", "train")[0], 40)
+    contexts = sum(map(len, {tuple(example.context) for example in encoded}))
+    rest = sum(len(example.question) + len(example.answer) - 1 for example in encoded)
+    steps = plan_epoch(encoded, 4, 8, seed=0)
+    assert sum(len(batch.tokens) for step in steps for batch, _ in batches(step, CPU)) <= contexts + rest
+
+
+def test_a_limit_chooses_by_text_and_is_stable_as_a_file_grows():
+    examples = load(SAMPLE, "sst", "train")[0]
+    chosen = set(subset(examples, 40))
+    assert len(chosen) == 40 and chosen != set(examples[:40])
+    assert set(subset(random.Random(0).sample(examples, len(examples)), 40)) == chosen
+    assert chosen & set(examples[:150]) <= set(subset(examples[:150], 40))
+    assert subset(examples, 10_000) == examples
+
+
+def test_a_limit_keeps_dialogues_whole():
+    examples = load(SAMPLE, "woz", "train")[0]
+    chosen = subset(examples, 21)
+    assert 21 <= len(chosen) < 25
+    assert chosen == [example for example in examples if example.dialogue in {e.dialogue for e in chosen}]
+
+
+@pytest.mark.parametrize("task", CORPORA)
+def test_the_sample_is_as_its_readme_says(task):
+    splits = [load(SAMPLE, task, split)[0] for split in SPLITS]
+    row = f"| {task} | " + " | ".join(str(len(examples)) for examples in splits)
+    assert row in (SAMPLE_FOLDER / "README.md").read_text(encoding="utf-8")
+    contexts = [{example.context.lower() for example in examples} for examples in splits]
+    assert len(set.union(*contexts)) == sum(map(len, contexts))
+
+
+@pytest.mark.parametrize(
+    ("task", "counts"), [("sst", [6920, 872, 1821]), ("srl", [6414, 2183, 2201]), ("woz", [2536, 830, 1646])]
+)
+def test_the_counts_of_table_1(real_data, task, counts):
+    descriptions = [load(real_data, task, split)[1] for split in SPLITS]
+    assert [description["examples"] for description in descriptions] == counts
+    assert {description["origin"] for description in descriptions} == {"published"}

@@ -1,0 +1,120 @@
+"""Models and data come from a server on loopback, once."""
+
+import hashlib
+import json
+import shutil
+from dataclasses import replace
+
+import pytest
+from helpers import CPU, results, write_tiny_model
+
+from gpt2 import load_gpt2
+from plumbing.corpora import CORPORA, SAMPLE_FOLDER, download_folder
+from plumbing.files import tensor_digest
+from plumbing.pretrained import FILES
+from plumbing.process import UserError
+from plumbing.run import backbone_name
+
+TRAIN_FILE = "/train_binary_sent.csv"
+
+
+def digest(model):
+    return tensor_digest(model.state_dict())
+
+
+@pytest.fixture
+def publisher(server, monkeypatch):
+    """Publishes the sample's SST files as if they were the real ones."""
+    files = {}
+    for split, (name, _) in CORPORA["sst"].files.items():
+        server.files[f"/{name}"] = content = (SAMPLE_FOLDER / "sst" / name).read_bytes()
+        files[split] = (name, hashlib.sha256(content).hexdigest())
+    monkeypatch.setitem(CORPORA, "sst", replace(CORPORA["sst"], address=f"{server.url}/", files=files))
+    return server
+
+
+def test_a_model_is_downloaded_once_from_hf_endpoint(server, tiny_folder, model, monkeypatch):
+    server.files = {
+        f"/openai-community/gpt2/resolve/main/{name}": (tiny_folder / name).read_bytes() for name in FILES
+    }
+    monkeypatch.setenv("HF_ENDPOINT", f"{server.url}/")
+    assert digest(load_gpt2("gpt2", CPU)) == digest(model)
+    assert digest(load_gpt2("openai-community/gpt2", CPU)) == digest(model)
+    assert sorted(server.log) == sorted(server.files)
+
+
+@pytest.mark.parametrize("name", ["models--gpt2", "models--openai-community--gpt2"])
+def test_a_copy_in_the_hugging_face_cache_needs_no_network(tiny_folder, model, tmp_path, monkeypatch, name):
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
+    repository = tmp_path / "hf/hub" / name
+    write_tiny_model(repository / "snapshots/000old", seed=1)
+    shutil.copytree(tiny_folder, repository / "snapshots/abc")
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text("abc", encoding="utf-8")
+    assert digest(load_gpt2("gpt2", CPU)) == digest(model)
+
+
+def test_a_model_that_cannot_be_had_names_the_ways_out():
+    with pytest.raises(UserError, match=r"config\.json from https://huggingface\.co/.*HF_ENDPOINT.*--model"):
+        load_gpt2("gpt2", CPU)
+
+
+def test_sizes_come_from_the_config_and_tensor_names_may_have_a_prefix(tmp_path):
+    assert len(load_gpt2(str(write_tiny_model(tmp_path / "m", n_layer=3, prefix="transformer.")), CPU).h) == 3
+
+
+def test_the_published_models_are_known_by_name(real_folder):
+    assert backbone_name(digest(load_gpt2(str(real_folder), CPU))) == real_folder.name[:-1]
+
+
+@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize("fault", ["cut", "missing"])
+def test_a_damaged_model_is_refused_by_file(tmp_path, name, fault):
+    path = write_tiny_model(tmp_path / "m") / name
+    path.write_bytes(path.read_bytes()[:-20]) if fault == "cut" else path.unlink()
+    with pytest.raises(UserError, match=name):
+        load_gpt2(str(path.parent), CPU)
+
+
+@pytest.mark.parametrize(
+    "change", [{"n_embd": 64}, {"n_layer": 3}, {"n_layer": None}, {"activation_function": "relu"}]
+)
+def test_a_config_that_does_not_fit_is_refused(tmp_path, change):
+    path = write_tiny_model(tmp_path / "m") / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_bytes()) | change), encoding="utf-8")
+    with pytest.raises(UserError, match=r"config\.json|model\.safetensors"):
+        load_gpt2(str(path.parent), CPU)
+
+
+def test_data_is_downloaded_once(teach, publisher):
+    assert results(teach("sst", data=[]))["trained_on"]["sst"]["origin"] == "published"
+    teach("sst", data=[], out="second")
+    assert publisher.log == [TRAIN_FILE, "/test_binary_sent.csv"]
+
+
+@pytest.mark.parametrize(
+    ("reply", "tries"),
+    [
+        (None, 1),
+        (b"label,sentence\n1,Not the published file.\n", 1),
+        (lambda handler: handler.send_error(500), 3),
+        (lambda handler: handler.send(b"label,", 1000), 3),
+    ],
+    ids=["404", "wrong", "500", "cut"],
+)
+def test_a_failed_download_says_what_where_and_how_else(teach, refused, publisher, tmp_path, reply, tries):
+    publisher.files[TRAIN_FILE] = reply
+    message = refused(teach, "sst", data=[])
+    for part in (publisher.url + TRAIN_FILE, str(download_folder() / "sst" / TRAIN_FILE[1:]), "--sample"):
+        assert part in message
+    assert publisher.log == [TRAIN_FILE] * tries
+    assert not [
+        path for path in tmp_path.rglob("*") if path.is_file()
+    ]  # no half file, and no run on other data
+
+
+def test_a_download_that_was_damaged_later_is_refused(teach, refused, publisher):
+    teach("sst", data=[])
+    with (download_folder() / "sst" / TRAIN_FILE[1:]).open("a", encoding="utf-8") as file:
+        file.write("1,A stray line.\n")
+    assert "published checksum" in refused(teach, "sst", data=[], out="second")

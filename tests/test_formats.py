@@ -1,0 +1,113 @@
+"""The publishers' formats become the right examples, and a broken file is named with its place and cure."""
+
+import json
+
+import pytest
+
+from plumbing.corpora import CORPORA, Source
+from plumbing.formats import read_srl, read_sst, read_woz, untokenize
+from plumbing.process import UserError
+
+
+@pytest.fixture
+def read(tmp_path):
+    def rows(reader, text):
+        (tmp_path / "file").write_text(text, encoding="utf-8")
+        return [tuple(row.values()) for row in reader(tmp_path / "file")]
+
+    return rows
+
+
+def test_sst(read):
+    question = "Is this review negative or positive?"
+    assert read(read_sst, 'label,sentence\n1,"Fine, ""really"" fine."\n\n0,Dull café\n') == [
+        ('Fine, "really" fine.', question, ("positive",)),
+        ("Dull café", question, ("negative",)),
+    ]
+
+
+def test_srl(read):
+    text = (
+        "ID_0\t1\nThe mill -LRB- now shut -RRB- did n't pay Ann 's well - known firm .\n7\tpay\t2\n"
+        "who\tdid n't\t_\tpay\tsomeone\t_\t_\t?\tthe mill ### The mill -LRB- now shut -RRB-\n"
+        "who\twas n't\t_\tpaid\t_\t_\t_\t?\tann 's well - known firm\n"
+    )
+    context = "The mill (now shut) didn't pay Ann's well-known firm."
+    assert read(read_srl, text) == [
+        (context, "who didn't pay someone?", ("The mill", "The mill (now shut)")),
+        (context, "who wasn't paid?", ("Ann's well-known firm",)),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("tokens", "text"),
+    [
+        ("He said : `` It 's $ 5 , or 10 % . ''", "He said: It's $5, or 10%."),
+        ("the boys ' hats ; a .45 gun ?", "the boys' hats; a .45 gun?"),
+        ("We 're in the '90s", "We're in the '90s"),
+    ],
+)
+def test_untokenize(tokens, text):
+    assert untokenize(tokens) == text
+
+
+def test_woz(read):
+    def turn(acts, text, informs, requests=()):
+        beliefs = [{"act": "inform", "slots": [pair]} for pair in informs.items()]
+        beliefs += [{"act": "request", "slots": [["slot", slot]]} for slot in requests]
+        return {"system_acts": acts, "transcript": text, "belief_state": beliefs}
+
+    thai, greek = {"food": "thai", "area": "north"}, {"food": "greek", "area": "north"}
+    turns = [
+        turn([], "Thai, north. ", thai),
+        turn(["area", ["food", "thai"]], "Greek. Phone?", greek, ["phone"]),
+        turn([], "Both?", greek, ["phone", "address"]),
+        turn([], "Bye", greek),
+    ]
+    question = "What is the change in state?"
+    assert read(read_woz, json.dumps([{"dialogue_idx": 7, "dialogue": turns}])) == [
+        ("Thai, north.", question, ("food: thai, area: north;",), 7, 0),
+        ("area, food: thai -- Greek. Phone?", question, ("food: greek; phone",), 7, 1),
+        ("Both?", question, ("; phone, address",), 7, 2),
+        ("Bye", question, ("None",), 7, 3),
+    ]
+
+
+@pytest.mark.parametrize("task", CORPORA)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("line_end", ["\r\n", "\r"])
+def test_a_file_saved_another_way_gives_the_same_rows(data_dir, task, encoding, line_end):
+    source = Source(data_dir)
+    clean, path = source.read(task, "dev"), source.path(task, "dev")
+    path.write_bytes((path.read_text(encoding="utf-8") + "\n\n").replace("\n", line_end).encode(encoding))
+    assert source.read(task, "dev") == clean
+
+
+@pytest.mark.parametrize(
+    ("task", "content", "place"),
+    [
+        ("sst", b"", "line 1"),
+        ("sst", b"label,sentence\n", "no examples"),
+        ("sst", b"<html>Not found</html>", "line 1"),
+        ("sst", b"label,sentence\n1,good\n2,odd\n", "line 3"),
+        ("sst", b"label,sentence\n1,good, very\n", "line 2"),
+        ("sst", b'label,sentence\n1,"cut off', "line 2"),
+        ("sst", b"label,sentence\n1,good\n0,caf\xe9\n", "line 3"),
+        ("srl", b"ID\t1\nIt rains .\n1\trains\t2\nwhat\t_\t_\trains\t_\t_\t_\t?\tIt\n", "line 5"),
+        ("srl", b"ID\t1\nIt rains .\n1\trains\t1\nwhat\t_\t_\trains\t_\t_\t_\t?\t\n", "line 4"),
+        ("srl", b"ID\tmany\n", "line 1"),
+        ("woz", b'[\n{"dialogue_idx": 0', "line 2"),
+        ("woz", b'[{"dialogue_idx": 0, "dialogue": [{}]}]', "dialogue 1, turn 1"),
+        ("woz", b'[{"dialogue_idx": 0, "dialogue": []}, {"dialogue_idx": 0}]', "dialogue 2"),
+        ("woz", b"3", "at the top"),
+    ],
+)
+def test_a_damaged_file_is_named_with_the_place_its_address_and_the_way_out(data_dir, task, content, place):
+    source = Source(data_dir)
+    path = source.path(task, "train")
+    path.write_bytes(content)
+    with pytest.raises(UserError) as error:
+        source.read(task, "train")
+    for part in (str(path), place, CORPORA[task].address + path.name, "--sample"):
+        assert part in str(error.value)
+    assert path.read_bytes() == content

@@ -1,0 +1,83 @@
+"""Metrics, against values worked by hand."""
+
+import random
+
+import pytest
+
+from data import Example, load
+from evaluate import grade, nf1, parse_turn, summarize
+
+DIALOGUE = ("joint_goal", "request", "turn_goal", "dialogue_average")
+
+
+def dialogue(answers, index=0):
+    return [Example(f"turn {turn}", "?", (answer,), index, turn) for turn, answer in enumerate(answers)]
+
+
+def dialogue_scores(examples, predictions):
+    return list(summarize(examples, predictions, DIALOGUE)["scores"].values())
+
+
+@pytest.mark.parametrize(
+    ("prediction", "gold", "f1"),
+    [
+        ("The Cat!", "a cat", 1),
+        ("red fox", "the quick red fox", 0.8),
+        ("go go go", "go home", 0.4),
+        ("theatre", "atre", 0),
+        ("", "cat", 0),
+    ],
+)
+def test_nf1(prediction, gold, f1):
+    assert nf1(prediction, gold) == pytest.approx(f1)
+
+
+def test_any_gold_answer_counts_and_exact_means_exact():
+    example = Example("", "", ("in 1911", "after the flood"))
+    marks = grade([example] * 3, ["after the flood", "After the flood.", "1911"])
+    assert marks == [{"em": 1, "nf1": 1}, {"em": 0, "nf1": 1}, {"em": 0, "nf1": pytest.approx(2 / 3)}]
+
+
+def test_parse_turn():
+    assert parse_turn("food: thai, price range: cheap;") == ({"food": "thai", "price range": "cheap"}, [])
+    assert parse_turn("; phone, address") == ({}, ["phone", "address"])
+    assert parse_turn("None") == parse_turn("food: thai") == parse_turn("food: thai; a; b") == ({}, None)
+
+
+def test_a_dialogue_worked_by_hand():
+    turns = [  # gold, prediction: joint goal, request, turn goal
+        ("food: thai, area: east;", "area: east, food: thai;"),  # yes, yes, yes
+        ("area: west;", "area: north;"),  # no, yes, no
+        ("; phone, address", "; address, phone"),  # no, no, yes
+        ("area: south;", "area: south;"),  # yes, yes, yes
+        ("None", ";"),  # yes, no, yes
+    ]
+    gold, predictions = zip(*turns, strict=True)
+    assert dialogue_scores(dialogue(gold), predictions) == [60, 60, 80, 60]
+
+
+def test_shuffled_rows_score_the_same_with_more_than_ten_turns():
+    gold = ["None"] * 12
+    gold[2], gold[10] = "food: thai;", "food: greek;"
+    examples = dialogue(gold) + dialogue(["None"] * 4, index=1)
+    predictions = ["None"] * 16
+    predictions[2], predictions[10] = "food: wrong;", "food: greek;"  # turns 2 to 9 have the wrong state
+    rows = list(zip(examples, predictions, strict=True))
+    for seed in range(5):
+        random.Random(seed).shuffle(rows)
+        assert dialogue_scores(*zip(*rows, strict=True)) == [50, 100, 93.75, 75]
+
+
+def test_always_answering_none_scores_what_outside_logs_show(real_data):
+    examples, _ = load(real_data, "woz", "test")
+    scores = dialogue_scores(examples, ["None"] * len(examples))
+    assert [round(score, 2) for score in scores] == [0.00, 32.32, 52.31, 16.16]
+
+
+@pytest.mark.parametrize(("unit_size", "half_width"), [(1, 4.9), (4, 9.8)])
+def test_an_interval_is_as_wide_as_the_independent_units_allow(unit_size, half_width):
+    examples = [Example(str(i // unit_size), "", ("yes",)) for i in range(400)]
+    low, high = summarize(examples, ["yes"] * 200 + ["no"] * 200, ["em"])["intervals"]["em"]
+    assert (50 - low, high - 50) == pytest.approx(
+        (half_width, half_width), rel=0.2
+    )  # 1.96 * 50 / sqrt(units)

@@ -1,0 +1,67 @@
+"""Against Hugging Face's transformers and safetensors, where they are installed."""
+
+import pytest
+import torch
+from helpers import CPU
+from torch.testing import assert_close
+
+from data import load
+from gpt2 import generate, load_gpt2, pack
+from plumbing.files import read_tensors
+
+transformers = pytest.importorskip("transformers", reason="the peer, transformers, is not installed")
+
+TEXTS = [
+    "The quick brown fox jumps over the lazy dog.",
+    "The quick answer isn't always right , is it ?",
+    "  Crème brûlée,\tnaïve 日本語 🙂👍🏽\n\n 1234567 WE'LL  ",
+    "x",
+]
+
+
+def check_logits_and_greedy_text(folder):
+    ours, theirs = load_gpt2(str(folder), CPU), transformers.GPT2LMHeadModel.from_pretrained(folder).eval()
+    prompts = [ours.tokenizer.encode_ordinary(text) for text in TEXTS]
+    with torch.no_grad():
+        expected = torch.cat([theirs(torch.tensor([prompt])).logits[0] for prompt in prompts])
+    assert_close(ours(pack(prompts, [len(prompt) for prompt in prompts], CPU)), expected, atol=1e-3, rtol=0)
+    for prompt, answer in zip(prompts, generate(ours, prompts, 8), strict=True):
+        tokens = theirs.generate(
+            torch.tensor([prompt]), max_new_tokens=8, do_sample=False, eos_token_id=ours.eos
+        )
+        assert answer == [token for token in tokens[0, len(prompt) :].tolist() if token != ours.eos]
+
+
+def test_tiny_model_matches(tiny_folder):
+    check_logits_and_greedy_text(tiny_folder)
+
+
+def test_real_weights_match(real_folder):
+    check_logits_and_greedy_text(real_folder)
+
+
+def check_token_ids(folder, texts):
+    ours, theirs = (
+        load_gpt2(str(folder), CPU).tokenizer,
+        transformers.GPT2TokenizerFast.from_pretrained(folder),
+    )
+    assert ours.eot_token == theirs.eos_token_id == 50256
+    assert [ours.encode_ordinary(text) for text in texts] == theirs(texts)["input_ids"]
+
+
+def test_token_ids_match(real_folder):
+    check_token_ids(real_folder, TEXTS)
+
+
+def test_token_ids_match_on_the_real_data(real_folder, real_data):
+    examples = [example for task in ("sst", "srl", "woz") for example in load(real_data, task, "train")[0]]
+    check_token_ids(
+        real_folder, sorted({" " + text for e in examples for text in (e.context, e.question, *e.answers)})
+    )
+
+
+def test_an_adapter_file_opens_in_the_safetensors_library(teach):
+    from safetensors.torch import load_file
+
+    path = teach("sst") / "adapters" / "sst.safetensors"
+    assert_close(load_file(path), read_tensors(path)[0], atol=0, rtol=0)

@@ -1,0 +1,316 @@
+"""The stream and its run folder, through the commands."""
+
+import json
+import shutil
+
+import pytest
+from helpers import CPU, results, stored_bytes, write_tiny_model
+
+import evaluate
+import train
+from adapter import Adapter, Adapters, plugged_in
+from gpt2 import pack
+from plumbing import stored
+from plumbing.corpora import CORPORA
+from plumbing.files import read_json_lines, read_tensors, tensor_digest
+from plumbing.process import UserError
+from plumbing.results import Results
+from plumbing.run import Run
+from plumbing.table import score_table
+
+
+def statuses(record):
+    return {task: how["status"] for task, how in record["scoring"].items()}
+
+
+def rescore(run, *flags):
+    evaluate.main([str(run), "--device", "cpu", *map(str, flags)])
+
+
+def test_a_stream_records_scores_stages_and_evidence(teach, capsys):
+    run = teach("sst srl woz")
+    record, out = results(run), capsys.readouterr().out
+    assert (record["format"], record["method"], record["tasks"]) == (1, "adapters", ["sst", "srl", "woz"])
+    assert set(record["scores"]["woz"]) == {"joint_goal", "turn_goal", "request", "dialogue_average"}
+    assert [statuses(stage) for stage in record["stages"]] == [
+        {"sst": "measured"},
+        {"sst": "carried over", "srl": "measured"},
+        {"sst": "carried over", "srl": "carried over", "woz": "measured"},
+    ]
+    assert record["stages"][2]["retained"]["sst"] == {"asked": 12, "same_answers": 12}
+    assert out.count("carried over") == 2 and "model-labelled" in out and "90.88" not in out
+    assert "evaluate.py" in out.splitlines()[-1]
+    assert str(run.parent) not in json.dumps(record)
+    fields = ["context", "question", "answers", "dialogue", "turn", "prediction"]
+    assert list(read_json_lines(run / "predictions/woz.jsonl")[0]) == fields
+    assert list(read_json_lines(run / "predictions/sst.jsonl")[0]) == [*fields[:3], "prediction"]
+    assert not list(run.glob("checkpoints/*"))
+
+
+def test_only_a_full_run_stands_beside_the_paper(teach):
+    record = Results(teach("sst srl woz") / "results.json")
+    for task in CORPORA:
+        record["settings"][task]["limit"] = None
+        record["scoring"][task]["origin"] = record["trained_on"][task]["origin"] = "published"
+    assert all(figure in score_table(record, {}) for figure in ("90.88", "67.96", "88.54", "82.46"))
+    record["scoring"]["sst"]["split"] = "dev"
+    record["settings"]["srl"]["limit"] = 500
+    table = score_table(record, {})
+    assert "88.54" in table and not any(figure in table for figure in ("90.88", "67.96", "82.46"))
+
+
+@pytest.mark.parametrize("recipe", ["fast", "paper"])
+def test_adapters_are_the_same_bytes_in_any_order(teach, recipe):
+    first = stored_bytes(teach("sst srl woz", "--recipe", recipe, out="a"))
+    assert stored_bytes(teach("woz sst srl", "--recipe", recipe, out="b")) == first
+    assert stored_bytes(teach("srl", "--recipe", recipe, out="c")).items() <= first.items()
+
+
+def test_seeds_and_tasks_each_give_other_weights(teach):
+    runs = [teach("sst srl", "--seed", seed, out=f"seed{seed}") for seed in (0, 1)]
+    adapters = [read_tensors(path)[0] for run in runs for path in run.glob("adapters/*")]
+    assert len({tensor_digest(tensors) for tensors in adapters}) == 4
+    assert all(tensor.any() for tensors in adapters for tensor in tensors.values())  # all have left zero
+
+
+def test_one_more_task_trains_only_that_task(teach, capsys):
+    run = teach("sst srl")
+    written = [path.stat().st_mtime_ns for path in sorted(run.glob("adapters/*"))]
+    capsys.readouterr()
+    teach("sst srl woz")
+    out, err = capsys.readouterr()
+    assert out.count("already learnt, so skipped\n") == 2 and err.count(": training") == 1
+    assert [path.stat().st_mtime_ns for path in sorted(run.glob("adapters/s*"))] == written
+    assert stored_bytes(run) == stored_bytes(teach("sst srl woz", out="at-once"))
+
+
+def test_a_finished_run_is_left_as_it_is(teach, capsys):
+    run = teach("sst woz")
+    before = stored_bytes(run), results(run)
+    capsys.readouterr()
+    teach("sst woz")
+    assert (stored_bytes(run), results(run)) == before
+    assert "measured" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        (["--lr", "0.25"], "(now 0.25)"),
+        (["--seed", "4"], "seed 0 (now 4)"),
+        (["--limit", "20"], "limit 12 (now 20)"),
+    ],
+)
+def test_other_settings_are_named_and_overwrite_nothing(teach, capsys, flags, named):
+    run = teach("sst")
+    before = stored_bytes(run), results(run)
+    capsys.readouterr()
+    teach("sst", *flags)
+    out = capsys.readouterr().out
+    assert out.count(named) == out.count("--redo sst") == 2  # when it is skipped, and under the table
+    assert (stored_bytes(run), results(run)) == before
+
+
+def test_other_data_and_other_code_are_named(teach, data_dir, capsys, monkeypatch):
+    teach("sst", "--limit", 999, "--epochs", 1, data=["--data-dir", data_dir])
+    assert "not the published file" in capsys.readouterr().err
+    for split in ("train", "test"):
+        with (data_dir / f"sst/{split}_binary_sent.csv").open("a", encoding="utf-8") as file:
+            file.write("1,One more.\n")
+    monkeypatch.setattr(train, "code_digest", lambda _: "edited")
+    run = teach("sst", "--limit", 999, "--epochs", 1, data=["--data-dir", data_dir])
+    assert "trained with other data, another adapter.py" in capsys.readouterr().out
+    assert results(run)["scoring"]["sst"]["examples"] == 61
+
+
+def test_redo_replaces_one_task_and_all_that_was_measured_with_it(teach):
+    run = teach("sst woz")
+    rescore(run, "--split", "dev", "--tasks", "sst")
+    woz = (run / "adapters/woz.safetensors").read_bytes()
+    teach("sst woz", "--lr", 0.01, "--redo", "sst")
+    assert stored_bytes(teach("sst", "--lr", 0.01, out="fresh")).items() <= stored_bytes(run).items()
+    assert (run / "adapters/woz.safetensors").read_bytes() == woz
+    assert not (run / "predictions/sst+dev.jsonl").exists()
+    assert [list(stage["scores"]) for stage in results(run)["stages"]] == [["woz"], ["woz", "sst"]]
+
+
+def test_another_split_or_k_is_scored_without_training(teach, capsys):
+    run = teach("sst", "--split", "dev", "--top-k", 5)
+    assert (run / "predictions/sst+dev+top5.jsonl").exists() and not (run / "predictions/sst.jsonl").exists()
+    capsys.readouterr()
+    teach("sst")
+    assert ": training" not in capsys.readouterr().err
+    assert {"split": "test", "top_k": 1}.items() <= results(run)["scoring"]["sst"].items()
+    assert stored_bytes(teach("sst", out="plain")).items() <= stored_bytes(run).items()
+
+
+@pytest.mark.parametrize("recipe", ["fast", "paper"])
+def test_evaluate_measures_everything_afresh_and_finds_the_same(teach, recipe):
+    run = teach("sst srl woz", "--recipe", recipe)
+    before, scores = stored_bytes(run), results(run)["scores"]
+    shutil.rmtree(run / "predictions")
+    rescore(run)
+    assert (stored_bytes(run), results(run)["scores"]) == (before, scores)
+    assert (
+        set(statuses(results(run)).values())
+        == set(statuses(results(run)["stages"][-1]).values())
+        == {"measured"}
+    )
+
+
+def test_evaluating_another_way_leaves_the_stored_scores(teach, capsys):
+    run = teach("sst srl")
+    before = results(run), stored_bytes(run)
+    rescore(run, "--top-k", 20, "--tasks", "srl")
+    assert "top-k 20" in capsys.readouterr().out
+    after = stored_bytes(run)
+    assert after.pop("predictions/srl+top20.jsonl") != after["predictions/srl.jsonl"]
+    assert (results(run), after) == before
+
+
+def test_changed_answers_are_noticed_and_the_task_is_scored_afresh(teach, capsys, monkeypatch):
+    run = teach("sst")
+    monkeypatch.setattr("adapter.Adapter.forward", lambda self, x: -x + self.up(self.down(x)))
+    teach("sst woz")
+    assert "answers have changed" in capsys.readouterr().err
+    stage = results(run)["stages"][-1]
+    assert stage["retained"]["sst"]["same_answers"] < 12 and statuses(stage)["sst"] == "measured"
+
+
+def test_a_backbone_that_thawed_is_noticed(teach, monkeypatch, tmp_path):
+    load_gpt2 = train.load_gpt2
+    monkeypatch.setattr(train, "load_gpt2", lambda *args: load_gpt2(*args).requires_grad_(True))
+    with pytest.raises(RuntimeError, match="changed the backbone"):
+        teach("sst")
+    assert not list(tmp_path.glob("run/adapters/*"))
+
+
+def test_an_earlier_adapter_that_changes_during_a_stage_is_noticed(teach, refused, monkeypatch):
+    run, other, fit = teach("sst"), teach("sst", "--seed", 1, out="other"), train.fit
+
+    def fit_and_swap(*args):
+        shutil.copy(other / "adapters/sst.safetensors", run / "adapters")
+        fit(*args)
+
+    monkeypatch.setattr(train, "fit", fit_and_swap)
+    assert "sst.safetensors was replaced" in refused(teach, "woz")
+
+
+def test_copying_an_adapter_in_adds_a_task_and_deleting_one_removes_it(teach):
+    run, other = teach("sst srl"), teach("woz", out="other")
+    shutil.copy(other / "adapters/woz.safetensors", run / "adapters")
+    (run / "adapters/sst.safetensors").unlink()
+    rescore(run)
+    assert results(run)["tasks"] == ["srl", "woz"] and '"sst"' not in json.dumps(results(run))
+    assert stored_bytes(run) == stored_bytes(teach("srl woz", out="direct"))
+
+
+def test_an_adapter_file_and_the_stock_model_are_enough(teach, tiny_folder, tmp_path):
+    run = teach("woz")
+    shutil.copytree(run / "adapters", tmp_path / "bare/adapters")
+    rescore(tmp_path / "bare", "--model", shutil.copytree(tiny_folder, tmp_path / "elsewhere"))
+    assert stored_bytes(tmp_path / "bare") == stored_bytes(run)
+
+
+def test_a_task_whose_data_is_gone_keeps_its_score_as_carried_over(teach, data_dir, capsys):
+    run = teach("sst", data=["--data-dir", data_dir])
+    score = results(run)["scores"]["sst"]
+    shutil.rmtree(data_dir / "sst")
+    teach("sst woz", data=["--data-dir", data_dir])
+    assert "sst is retained" in capsys.readouterr().out
+    rescore(run)
+    assert "sst cannot be scored afresh" in capsys.readouterr().err
+    assert results(run)["scores"]["sst"] == score
+    assert statuses(results(run)) == {"sst": "carried over", "woz": "measured"}
+
+
+def test_the_environment_can_name_the_data(teach, data_dir, monkeypatch):
+    monkeypatch.setenv("LIFELONG_DATA", str(data_dir))
+    assert results(teach("sst", data=[]))["trained_on"]["sst"]["origin"] == "custom"
+
+
+def test_similar_names_keep_their_own_tensors_and_logits(model, tmp_path):
+    run, batch, logits = Run(tmp_path / "run"), pack([[1, 2, 3]], [1], CPU), {}
+    with run.open(tensor_digest(model.state_dict())):
+        for task in ("a_v2", "woz.en", "a"):
+            adapters = Adapters(model, (4, 6), True, up_std=0.5)
+            with plugged_in(model, adapters):
+                logits[task] = model(batch)
+            card = run.card(task, {"widths": (4, 6), "normalize": True}, {}, "")
+            run.save_adapter(adapters.state_dict(), run.checkpoint(card, redo=False), {})
+            assert read_tensors(run.adapter_path(task))[0].keys() == adapters.state_dict().keys()
+        assert run.adapter_names() == ["a", "a_v2", "woz.en"]
+        for task in logits:
+            with evaluate.select(model, run, task):
+                assert model(batch).equal(logits[task])
+        with pytest.raises(UserError, match="no adapter for 'woz'"):
+            evaluate.select(model, run, "woz")
+
+
+def test_an_unknown_task_or_run_is_an_error(teach, refused, tmp_path):
+    assert "Its tasks are sst" in refused(rescore, teach("sst"), "--tasks", "woz")
+    assert "holds no adapters" in refused(rescore, tmp_path / "nowhere")
+    assert not (tmp_path / "nowhere").exists()
+
+
+def test_another_backbone_is_refused_by_name(teach, refused, tmp_path):
+    run, other_model = teach("sst"), write_tiny_model(tmp_path / "other-model", seed=1)
+    foreign = teach("woz", "--model", other_model, out="foreign")
+    names = results(run)["backbone"], results(foreign)["backbone"]
+    assert "made with {}, not with {}".format(*names) in refused(teach, "srl", "--model", other_model)
+    rescore(run)  # the refusal has not made the run forget its own model
+    shutil.copy(foreign / "adapters/woz.safetensors", run / "adapters")
+    assert "woz.safetensors was made with {1}, not with {0}".format(*names) in refused(rescore, run)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda b: b[:-5], lambda b: b[:-1] + b"\x55", lambda b: b.replace(b"true", b"null"), lambda b: b""],
+    ids=["cut", "tensor", "metadata", "empty"],
+)
+def test_a_damaged_adapter_is_refused_until_it_is_redone(teach, refused, damage):
+    path = teach("sst") / "adapters/sst.safetensors"
+    whole = path.read_bytes()
+    path.write_bytes(damage(whole))
+    message = refused(teach, "sst")
+    assert str(path) in message and "--redo sst" in message
+    teach("sst", "--redo", "sst")
+    assert path.read_bytes() == whole
+
+
+def test_a_later_format_or_a_broken_record_is_refused(teach, refused, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(stored, "FORMAT", 2)
+        later = teach("sst", out="later")
+    assert "has format 2" in refused(rescore, later)
+    run = teach("sst")
+    (run / "results.json").write_text("{", encoding="utf-8")
+    assert "results.json, line 1" in refused(rescore, run)
+    (run / "results.json").unlink()
+    rescore(run)
+    assert list(results(run)["scores"]) == ["sst"]
+
+
+def test_two_commands_cannot_share_a_folder(teach, refused, model, tmp_path):
+    with Run(tmp_path / "run").open(tensor_digest(model.state_dict())):
+        assert "Another command is using" in refused(teach, "sst")
+
+
+def test_a_task_that_was_never_scored_and_has_no_data_is_an_error(teach, refused):
+    run = teach("sst")
+    shutil.copy(run / "adapters/sst.safetensors", run / "adapters/mine.safetensors")
+    assert "mine could not be scored" in refused(rescore, run)
+    assert results(teach("woz"))["tasks"] == ["sst", "mine", "woz"]  # but it does not stop the stream
+
+
+def test_an_adapter_that_no_longer_fits_the_code_keeps_its_score_and_names_the_cure(
+    teach, capsys, monkeypatch
+):
+    run, original = teach("sst"), Adapter.__init__
+    monkeypatch.setattr(
+        Adapter, "__init__", lambda self, c, width, *rest: original(self, c, width + 1, *rest)
+    )
+    teach("woz")
+    assert "does not fit adapter.py. Train it with --redo sst" in capsys.readouterr().err
+    assert results(run)["stages"][-1]["retained"]["sst"]["same_answers"] == 0
+    assert statuses(results(run))["sst"] == "carried over"
