@@ -40,9 +40,7 @@ DATA_DIR_HELP = "where the data sets are, or go (default: $LIFELONG_DATA, the ru
 
 
 def train_flags(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        "train.py", description="Learn a stream of tasks, each in its own adapters."
-    )
+    parser = argparse.ArgumentParser("train.py", description="Learn a stream of tasks, each in its own adapters.")
     add, data = parser.add_argument, parser.add_mutually_exclusive_group()
     add("--tasks", nargs="+", required=True, choices=CORPORA, help="the tasks, in the order to learn them")
     add(
@@ -52,28 +50,15 @@ def train_flags(argv: Sequence[str] | None) -> argparse.Namespace:
         help="the run folder (default: runs/adapters[-paper][-sample][-limitN][-seedS])",
     )
     data.add_argument("--data-dir", metavar="DIR", help=DATA_DIR_HELP)
-    data.add_argument(
-        "--sample", action="store_true", help="use the small bundled data, not the real data sets"
-    )
-    add(
-        "--recipe",
-        choices=("fast", "paper"),
-        default="fast",
-        help="our settings or the paper's (default: fast)",
-    )
+    data.add_argument("--sample", action="store_true", help="use the small bundled data, not the real data sets")
+    add("--recipe", choices=("fast", "paper"), default="fast", help="our settings or the paper's (default: fast)")
     add("--epochs", type=count, metavar="E", help="passes over each task's examples (default: the recipe's)")
     add("--lr", type=number, metavar="X", help="the peak learning rate (default: the recipe's)")
     add("--batch-size", type=count, metavar="B", help="examples in a step (default: the recipe's)")
     add("--widths", type=count, nargs=2, metavar=("A", "F"), help="the adapters' widths after attention and "
         "after the feed-forward network (default: 256 384)")  # fmt: skip
     add("--limit", type=count, metavar="N", help="use about N examples of each split (default: all)")
-    add(
-        "--seed",
-        type=int,
-        default=0,
-        metavar="S",
-        help="with a task's name, fixes its random numbers (default: 0)",
-    )
+    add("--seed", type=int, default=0, metavar="S", help="with a task's name, fixes its random numbers (default: 0)")
     add("--split", choices=("dev", "test"), default="test", help="the split to score (default: test)")
     add(
         "--redo",
@@ -105,18 +90,8 @@ def evaluate_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser("evaluate.py", description="Score a run's tasks afresh.")
     add = parser.add_argument
     add("run", type=Path, metavar="RUN", help="a run folder")
-    add(
-        "--tasks",
-        nargs="+",
-        default=[],
-        metavar="TASK",
-        help="the tasks to score (default: all that the run knows)",
-    )
-    add(
-        "--split",
-        choices=("dev", "test"),
-        help="the split to score (default: that of the stored score, or test)",
-    )
+    add("--tasks", nargs="+", default=[], metavar="TASK", help="the tasks to score (default: all that the run knows)")
+    add("--split", choices=("dev", "test"), help="the split to score (default: that of the stored score, or test)")
     add("--data-dir", metavar="DIR", help=DATA_DIR_HELP)
     add_shared_flags(parser)
     return parser.parse_args(argv)

@@ -28,11 +28,7 @@ def read_sst(path: Path) -> Iterator[Row]:
             if row.get("label") not in ("0", "1") or not row.get("sentence"):
                 raise csv.Error("expected a label of 0 or 1, and a sentence")
             answer = "positive" if row["label"] == "1" else "negative"
-            yield {
-                "context": row["sentence"],
-                "question": "Is this review negative or positive?",
-                "answers": (answer,),
-            }
+            yield {"context": row["sentence"], "question": "Is this review negative or positive?", "answers": (answer,)}
     except csv.Error as error:
         raise BadFile(f"{path}, line {max(reader.line_num, 1)}: {error}") from None
 
@@ -53,15 +49,11 @@ def cased_as_in(context: str, answer: str) -> str:
 def read_srl(path: Path) -> Iterator[Row]:
     """Blocks of: an id and a count of verbs; the sentence; for each verb, a header and its questions."""
     numbered = enumerate(read_text(path).split("\n"), start=1)
-    blocks = [
-        list(lines) for filled, lines in groupby(numbered, lambda line: bool(line[1].strip())) if filled
-    ]
+    blocks = [list(lines) for filled, lines in groupby(numbered, lambda line: bool(line[1].strip())) if filled]
 
     number = 0  # of the last line taken
 
-    def take(
-        block: list[tuple[int, str]], n_fields: int, what: str, ends_in_count: bool = False
-    ) -> list[str]:
+    def take(block: list[tuple[int, str]], n_fields: int, what: str, ends_in_count: bool = False) -> list[str]:
         nonlocal number
         number, line = block.pop(0) if block else (number + 1, "")
         fields = [field.strip() for field in line.strip().split("\t")]

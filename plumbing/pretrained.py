@@ -53,17 +53,11 @@ class ModelFiles:
                     raise BadFile(f"{path} is not a GPT-2's config: it gives no {key}")
         for key, value in ASSUMED.items():
             if config.get(key, value) != value:
-                raise UserError(
-                    f"{path} has {key} = {config[key]}. Choose a model with GPT-2's own, {value}."
-                )
+                raise UserError(f"{path} has {key} = {config[key]}. Choose a model with GPT-2's own, {value}.")
         return {key: config[key] for key in (*SIZES, "layer_norm_epsilon") if key in config}
 
     def tokenizer(self) -> tiktoken.Encoding:
-        vocab_path, merges_path, alphabet = (
-            self.paths["vocab.json"],
-            self.paths["merges.txt"],
-            byte_alphabet(),
-        )
+        vocab_path, merges_path, alphabet = (self.paths["vocab.json"], self.paths["merges.txt"], byte_alphabet())
         with cure(self.advice):
             vocab = read_json(vocab_path)
             lines = read_text(merges_path).splitlines()
@@ -75,9 +69,7 @@ class ModelFiles:
         if len(vocab) != self.config()["vocab_size"]:
             raise UserError(f"{vocab_path} does not have the vocab_size in config.json. {self.advice}")
         ranks = {bytes(alphabet[c] for c in spelling): vocab[spelling] for spelling in spellings[:-1]}
-        return tiktoken.Encoding(
-            "gpt2", pat_str=WORDS, mergeable_ranks=ranks, special_tokens={EOS_TEXT: len(ranks)}
-        )
+        return tiktoken.Encoding("gpt2", pat_str=WORDS, mergeable_ranks=ranks, special_tokens={EOS_TEXT: len(ranks)})
 
     def weights(self, shapes: dict[str, tuple[int, ...]]) -> dict[str, Tensor]:
         """The tensors that `shapes` names, in float32 and laid out for nn.Linear."""
@@ -118,9 +110,7 @@ def find(name_or_folder: str) -> ModelFiles:
     if is_folder(name_or_folder):
         paths = {name: Path(name_or_folder).expanduser() / name for name in FILES}
         if missing := [name for name, path in paths.items() if not path.is_file()]:
-            raise UserError(
-                f"{name_or_folder} has no {missing[0]}. A model's folder needs {', '.join(FILES)}."
-            )
+            raise UserError(f"{name_or_folder} has no {missing[0]}. A model's folder needs {', '.join(FILES)}.")
         return ModelFiles(paths, "Copy the model's files there again.")
 
     repository = SHORT_NAMES.get(name_or_folder, name_or_folder)

@@ -79,9 +79,7 @@ def command() -> Iterator[None]:
         say(f"error: {error}")
         sys.exit(2)
     except OSError as error:
-        say(
-            f"error: {error}. Check the path, its permissions and the free space, then run the command again."
-        )
+        say(f"error: {error}. Check the path, its permissions and the free space, then run the command again.")
         sys.exit(2)
     except Stopped as stopped:
         say("\nStopped. The same command carries on from here.")
@@ -115,12 +113,7 @@ def hardware(device: torch.device) -> dict[str, Any]:
     elif (cpuinfo := Path("/proc/cpuinfo")).exists():
         lines = cpuinfo.read_text(encoding="utf-8").splitlines()
         name = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), name)
-    return {
-        "device": device.type,
-        "name": name,
-        "threads": torch.get_num_threads(),
-        "torch": str(torch.__version__),
-    }
+    return {"device": device.type, "name": name, "threads": torch.get_num_threads(), "torch": str(torch.__version__)}
 
 
 def cache_home() -> Path:
@@ -128,9 +121,7 @@ def cache_home() -> Path:
     if os.environ.get("XDG_CACHE_HOME"):
         base = Path(os.environ["XDG_CACHE_HOME"])
     else:
-        base = Path.home() / {"win32": "AppData/Local", "darwin": "Library/Caches"}.get(
-            sys.platform, ".cache"
-        )
+        base = Path.home() / {"win32": "AppData/Local", "darwin": "Library/Caches"}.get(sys.platform, ".cache")
     return base / "lifelong-gpt"
 
 

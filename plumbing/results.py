@@ -70,7 +70,5 @@ class Results(dict[str, Any]):
         self.save()
 
     def snapshot(self) -> dict[str, Any]:
-        brief = {
-            task: {k: how[k] for k in ("split", "top_k", "status")} for task, how in self["scoring"].items()
-        }
+        brief = {task: {k: how[k] for k in ("split", "top_k", "status")} for task, how in self["scoring"].items()}
         return {"scores": dict(self["scores"]), "scoring": brief}

@@ -114,9 +114,7 @@ class Run:
 
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except (BlockingIOError, PermissionError):
-            raise UserError(
-                f"Another command is using {self.folder}. Wait for it, or name another folder."
-            ) from None
+            raise UserError(f"Another command is using {self.folder}. Wait for it, or name another folder.") from None
 
     def wrong_backbone(self, path: Path, theirs: str) -> UserError:
         return UserError(
@@ -139,37 +137,27 @@ class Run:
             raise self.wrong_backbone(self.adapter_path(task), card["backbone"])
         if self.cards.get(task, card) != card:
             path = self.adapter_path(task)
-            raise UserError(
-                f"{path} was replaced while this command ran. Run it again to score the new file."
-            )
+            raise UserError(f"{path} was replaced while this command ran. Run it again to score the new file.")
         return tensors, card
 
     def require(self, *tasks: str) -> None:
         if not (known := self.adapter_names()):
-            raise UserError(
-                f"{self.folder} holds no adapters. Name a folder in which train.py has finished a task."
-            )
+            raise UserError(f"{self.folder} holds no adapters. Name a folder in which train.py has finished a task.")
         for task in tasks:
             if task not in known:
-                raise UserError(
-                    f"{self.folder} has no adapter for {task!r}. Its tasks are {', '.join(known)}."
-                )
+                raise UserError(f"{self.folder} has no adapter for {task!r}. Its tasks are {', '.join(known)}.")
 
     def card(self, task: str, settings: dict[str, Any], trained_on: dict[str, Any], code: str) -> Card:
         """All that decides what a task's training gives, as it will read back from a file."""
         backbone = {"backbone": backbone_name(self.backbone), "backbone_sha256": self.backbone}
         return json.loads(
-            json.dumps(
-                {"task": task, "settings": settings, "trained_on": trained_on, "code": code} | backbone
-            )
+            json.dumps({"task": task, "settings": settings, "trained_on": trained_on, "code": code} | backbone)
         )
 
     def checkpoint(self, card: Card, redo: bool) -> Checkpoint:
         return Checkpoint(self.folder / "checkpoints" / f"{card['task']}.safetensors", card, redo)
 
-    def save_adapter(
-        self, tensors: dict[str, Tensor], checkpoint: Checkpoint, hardware: dict[str, Any]
-    ) -> None:
+    def save_adapter(self, tensors: dict[str, Tensor], checkpoint: Checkpoint, hardware: dict[str, Any]) -> None:
         task = checkpoint.card["task"]
         self.cards[task] = save_tensors(self.adapter_path(task), "adapter", tensors, checkpoint.card)
         self.enter(task)
@@ -200,9 +188,7 @@ class Run:
         marks = ([] if split == "test" else [split]) + ([] if top_k == 1 else [f"top{top_k}"])
         return self.folder / "predictions" / f"{'+'.join([task, *marks])}.jsonl"
 
-    def save_predictions(
-        self, task: str, split: str, top_k: int, examples: Iterable[Row], texts: list[str]
-    ) -> None:
+    def save_predictions(self, task: str, split: str, top_k: int, examples: Iterable[Row], texts: list[str]) -> None:
         rows = ({key: value for key, value in example.items() if value is not None} for example in examples)
         lines = (row | {"prediction": text} for row, text in zip(rows, texts, strict=True))
         write_json_lines(self.predictions_path(task, split, top_k), lines)

@@ -19,9 +19,7 @@ def check_format(path: Path, record: Any) -> None:
     if not isinstance(record, dict) or not isinstance(record.get("format"), int):
         raise BadFile(f"{path} was not written by this program")
     if record["format"] > FORMAT:
-        raise UserError(
-            f"{path} has format {record['format']}, and this code reads {FORMAT}. Update the code."
-        )
+        raise UserError(f"{path} has format {record['format']}, and this code reads {FORMAT}. Update the code.")
 
 
 def read_record(path: Path, empty: dict[str, Any]) -> dict[str, Any]:
@@ -69,9 +67,5 @@ def differences(old: Card, new: Card) -> str:
         for key, value in new["settings"].items()
         if old["settings"].get(key) != value
     ]
-    others = {
-        "trained_on": "other data",
-        "code": "another adapter.py",
-        "backbone": f"backbone {old['backbone']}",
-    }
+    others = {"trained_on": "other data", "code": "another adapter.py", "backbone": f"backbone {old['backbone']}"}
     return ", ".join(found + [words for key, words in others.items() if old[key] != new[key]])

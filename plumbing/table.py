@@ -42,9 +42,7 @@ def score_table(results: Results, remarks: dict[str, str]) -> str:
         tail = ["" if reasons else f"{papers[-1]:.2f}", "" if seconds is None else clock(seconds), status]
         for index, (metric, score) in enumerate(results["scores"][task].items()):
             interval = "{:.1f} to {:.1f}".format(*results["intervals"][task][metric])
-            rows.append(
-                ["" if index else task, metric, f"{score:.2f}", interval, *([""] * 3 if index else tail)]
-            )
+            rows.append(["" if index else task, metric, f"{score:.2f}", interval, *([""] * 3 if index else tail)])
         ours.append(next(iter(results["scores"][task].values())))
         reasons += [f"answers drawn with top-k {scoring['top_k']}"] if scoring["top_k"] > 1 else []
         for note in reasons + ([remarks[task]] if task in remarks else []):

@@ -73,19 +73,7 @@ def data_dir(tmp_path):
 @pytest.fixture(scope="session")
 def quick(tiny_folder):
     """Flags for a run of a few steps."""
-    return [
-        "--model",
-        str(tiny_folder),
-        "--device",
-        "cpu",
-        "--limit",
-        "12",
-        "--epochs",
-        "2",
-        "--widths",
-        "4",
-        "6",
-    ]
+    return ["--model", str(tiny_folder), "--device", "cpu", "--limit", "12", "--epochs", "2", "--widths", "4", "6"]
 
 
 @pytest.fixture
@@ -93,9 +81,7 @@ def teach(quick, tmp_path):
     """Run train.py in this process, and return the run folder."""
 
     def run(tasks, *flags, out="run", data=("--sample",)):
-        train.main(
-            ["--tasks", *tasks.split(), "--out", str(tmp_path / out), *quick, *map(str, (*data, *flags))]
-        )
+        train.main(["--tasks", *tasks.split(), "--out", str(tmp_path / out), *quick, *map(str, (*data, *flags))])
         return tmp_path / out
 
     return run

@@ -21,11 +21,7 @@ def test_every_cell_of_table_5(model, recipe):
 
     def column():
         # The table misses one 768-wide vector in each block, and the final LayerNorm.
-        return [
-            count(small.h[0]) - 768,
-            count(small.h) - 12 * 768,
-            count(small) - 12 * 768 - count(small.ln_f),
-        ]
+        return [count(small.h[0]) - 768, count(small.h) - 12 * 768, count(small) - 12 * 768 - count(small.ln_f)]
 
     assert count(small) == 124_442_880 == 124_439_808 + 4 * 768
     lamol = column()
@@ -52,8 +48,6 @@ def test_only_the_adapters_that_are_plugged_in_count(model):
 def test_new_adapters_are_all_that_can_train_and_restored_ones_are_frozen(model):
     adapters = Adapters(model, (4, 6), True)
     with plugged_in(model, adapters):
-        assert {id(w) for w in model.parameters() if w.requires_grad} == {
-            id(w) for w in adapters.parameters()
-        }
+        assert {id(w) for w in model.parameters() if w.requires_grad} == {id(w) for w in adapters.parameters()}
     with plugged_in(model, restore(model, adapters.state_dict(), (4, 6), True)):
         assert not any(weight.requires_grad for weight in model.parameters())

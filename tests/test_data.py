@@ -40,17 +40,12 @@ def test_the_targets_are_the_answers_and_one_eos_each(model):
     examples = [Example("some <|endoftext|> text", "why?", (text, "unused")) for text in AWKWARD]
     [(batch, targets)] = batches(encode(model, examples, 30), CPU)
     assert targets.tolist() == [token for text in AWKWARD for token in [*tokenize(model, text), model.eos]]
-    assert batch.tokens[batch.outputs].tolist() == [
-        t for text in AWKWARD for t in [model.ans, *tokenize(model, text)]
-    ]
+    assert batch.tokens[batch.outputs].tolist() == [t for text in AWKWARD for t in [model.ans, *tokenize(model, text)]]
 
 
 @pytest.mark.parametrize("length", [1023, 1024, 5000])
 def test_a_long_context_is_cut_and_counted(model, capsys, length):
-    examples = [
-        Example("x" * (length - 1), "what is it?", ("many letters",)),
-        Example("short", "what?", ("no",)),
-    ]
+    examples = [Example("x" * (length - 1), "what is it?", ("many letters",)), Example("short", "what?", ("no",))]
     assert len(tokenize(model, examples[0].context)) == length
     limit = answer_limit(model, examples)
     long, _ = encoded = encode(model, examples, limit)

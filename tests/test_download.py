@@ -34,9 +34,7 @@ def publisher(server, monkeypatch):
 
 
 def test_a_model_is_downloaded_once_from_hf_endpoint(server, tiny_folder, model, monkeypatch):
-    server.files = {
-        f"/openai-community/gpt2/resolve/main/{name}": (tiny_folder / name).read_bytes() for name in FILES
-    }
+    server.files = {f"/openai-community/gpt2/resolve/main/{name}": (tiny_folder / name).read_bytes() for name in FILES}
     monkeypatch.setenv("HF_ENDPOINT", f"{server.url}/")
     assert digest(load_gpt2("gpt2", CPU)) == digest(model)
     assert digest(load_gpt2("openai-community/gpt2", CPU)) == digest(model)
@@ -76,9 +74,7 @@ def test_a_damaged_model_is_refused_by_file(tmp_path, name, fault):
         load_gpt2(str(path.parent), CPU)
 
 
-@pytest.mark.parametrize(
-    "change", [{"n_embd": 64}, {"n_layer": 3}, {"n_layer": None}, {"activation_function": "relu"}]
-)
+@pytest.mark.parametrize("change", [{"n_embd": 64}, {"n_layer": 3}, {"n_layer": None}, {"activation_function": "relu"}])
 def test_a_config_that_does_not_fit_is_refused(tmp_path, change):
     path = write_tiny_model(tmp_path / "m") / "config.json"
     path.write_text(json.dumps(json.loads(path.read_bytes()) | change), encoding="utf-8")
@@ -108,9 +104,7 @@ def test_a_failed_download_says_what_where_and_how_else(teach, refused, publishe
     for part in (publisher.url + TRAIN_FILE, str(download_folder() / "sst" / TRAIN_FILE[1:]), "--sample"):
         assert part in message
     assert publisher.log == [TRAIN_FILE] * tries
-    assert not [
-        path for path in tmp_path.rglob("*") if path.is_file()
-    ]  # no half file, and no run on other data
+    assert not [path for path in tmp_path.rglob("*") if path.is_file()]  # no half file, and no run on other data
 
 
 def test_a_download_that_was_damaged_later_is_refused(teach, refused, publisher):

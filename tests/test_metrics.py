@@ -78,6 +78,4 @@ def test_always_answering_none_scores_what_outside_logs_show(real_data):
 def test_an_interval_is_as_wide_as_the_independent_units_allow(unit_size, half_width):
     examples = [Example(str(i // unit_size), "", ("yes",)) for i in range(400)]
     low, high = summarize(examples, ["yes"] * 200 + ["no"] * 200, ["em"])["intervals"]["em"]
-    assert (50 - low, high - 50) == pytest.approx(
-        (half_width, half_width), rel=0.2
-    )  # 1.96 * 50 / sqrt(units)
+    assert (50 - low, high - 50) == pytest.approx((half_width, half_width), rel=0.2)  # 1.96 * 50 / sqrt(units)

@@ -26,9 +26,7 @@ def check_logits_and_greedy_text(folder):
         expected = torch.cat([theirs(torch.tensor([prompt])).logits[0] for prompt in prompts])
     assert_close(ours(pack(prompts, [len(prompt) for prompt in prompts], CPU)), expected, atol=1e-3, rtol=0)
     for prompt, answer in zip(prompts, generate(ours, prompts, 8), strict=True):
-        tokens = theirs.generate(
-            torch.tensor([prompt]), max_new_tokens=8, do_sample=False, eos_token_id=ours.eos
-        )
+        tokens = theirs.generate(torch.tensor([prompt]), max_new_tokens=8, do_sample=False, eos_token_id=ours.eos)
         assert answer == [token for token in tokens[0, len(prompt) :].tolist() if token != ours.eos]
 
 
@@ -41,10 +39,7 @@ def test_real_weights_match(real_folder):
 
 
 def check_token_ids(folder, texts):
-    ours, theirs = (
-        load_gpt2(str(folder), CPU).tokenizer,
-        transformers.GPT2TokenizerFast.from_pretrained(folder),
-    )
+    ours, theirs = (load_gpt2(str(folder), CPU).tokenizer, transformers.GPT2TokenizerFast.from_pretrained(folder))
     assert ours.eot_token == theirs.eos_token_id == 50256
     assert [ours.encode_ordinary(text) for text in texts] == theirs(texts)["input_ids"]
 
@@ -55,9 +50,7 @@ def test_token_ids_match(real_folder):
 
 def test_token_ids_match_on_the_real_data(real_folder, real_data):
     examples = [example for task in ("sst", "srl", "woz") for example in load(real_data, task, "train")[0]]
-    check_token_ids(
-        real_folder, sorted({" " + text for e in examples for text in (e.context, e.question, *e.answers)})
-    )
+    check_token_ids(real_folder, sorted({" " + text for e in examples for text in (e.context, e.question, *e.answers)}))
 
 
 def test_an_adapter_file_opens_in_the_safetensors_library(teach):

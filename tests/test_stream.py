@@ -95,11 +95,7 @@ def test_a_finished_run_is_left_as_it_is(teach, capsys):
 
 @pytest.mark.parametrize(
     ("flags", "named"),
-    [
-        (["--lr", "0.25"], "(now 0.25)"),
-        (["--seed", "4"], "seed 0 (now 4)"),
-        (["--limit", "20"], "limit 12 (now 20)"),
-    ],
+    [(["--lr", "0.25"], "(now 0.25)"), (["--seed", "4"], "seed 0 (now 4)"), (["--limit", "20"], "limit 12 (now 20)")],
 )
 def test_other_settings_are_named_and_overwrite_nothing(teach, capsys, flags, named):
     run = teach("sst")
@@ -151,11 +147,7 @@ def test_evaluate_measures_everything_afresh_and_finds_the_same(teach, recipe):
     shutil.rmtree(run / "predictions")
     rescore(run)
     assert (stored_bytes(run), results(run)["scores"]) == (before, scores)
-    assert (
-        set(statuses(results(run)).values())
-        == set(statuses(results(run)["stages"][-1]).values())
-        == {"measured"}
-    )
+    assert set(statuses(results(run)).values()) == set(statuses(results(run)["stages"][-1]).values()) == {"measured"}
 
 
 def test_evaluating_another_way_leaves_the_stored_scores(teach, capsys):
@@ -303,13 +295,9 @@ def test_a_task_that_was_never_scored_and_has_no_data_is_an_error(teach, refused
     assert results(teach("woz"))["tasks"] == ["sst", "mine", "woz"]  # but it does not stop the stream
 
 
-def test_an_adapter_that_no_longer_fits_the_code_keeps_its_score_and_names_the_cure(
-    teach, capsys, monkeypatch
-):
+def test_an_adapter_that_no_longer_fits_the_code_keeps_its_score_and_names_the_cure(teach, capsys, monkeypatch):
     run, original = teach("sst"), Adapter.__init__
-    monkeypatch.setattr(
-        Adapter, "__init__", lambda self, c, width, *rest: original(self, c, width + 1, *rest)
-    )
+    monkeypatch.setattr(Adapter, "__init__", lambda self, c, width, *rest: original(self, c, width + 1, *rest))
     teach("woz")
     assert "does not fit adapter.py. Train it with --redo sst" in capsys.readouterr().err
     assert results(run)["stages"][-1]["retained"]["sst"]["same_answers"] == 0
