@@ -1,7 +1,5 @@
 """The built-in tasks: where their files come from, and what the paper scored on them."""
 
-# ruff: noqa: E501  (addresses and checksums)
-
 import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass

@@ -1,10 +1,10 @@
 """The run folder (docs/runs.md). `adapters/` is the truth about what it knows; the rest follows from that."""
 
-import contextlib
 import json
 import os
-import sys
-from collections.abc import Iterable, Sequence
+from argparse import Namespace
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from plumbing.checkpoint import Checkpoint
 from plumbing.corpora import SAMPLE_FOLDER, Source, download_folder
-from plumbing.files import BadFile, cure, read_json_lines, write_json, write_json_lines
+from plumbing.files import BadFile, cure, locked, read_json_lines, text_digest, write_json, write_json_lines
 from plumbing.formats import Row
 from plumbing.pretrained import is_folder
 from plumbing.process import UserError, say
@@ -37,7 +37,7 @@ class Run:
         if folder.exists() and not folder.is_dir():
             raise UserError(f"{folder} is a file. A run needs a folder: name another.")
         self.folder, self.data_dir = folder, data_dir or os.environ.get("LIFELONG_DATA")
-        self.places = read_record(folder / "run.json", {"model": "", "data": {}})
+        self.memory = read_record(folder / "run.json", {"model": "", "data": {}, "command": "", "trained": []})
         self.cards: dict[str, Card] = {}
         self.remarks: dict[str, str] = {}  # by task, what else a reader of its score has to know
 
@@ -51,70 +51,64 @@ class Run:
     def model_place(self, flag: str | None) -> str:
         """Where the backbone is: where --model says, or else where this run last found it."""
         if flag:
-            self.places["model"] = str(Path(flag).expanduser().resolve()) if is_folder(flag) else flag
-        elif not self.places["model"]:
+            self.memory["model"] = str(Path(flag).expanduser().resolve()) if is_folder(flag) else flag
+        elif not self.memory["model"]:
             names = [self.read_adapter(task)[1]["backbone"] for task in self.adapter_names()[:1]]
-            self.places["model"] = names[0] if names and names[0] in KNOWN_BACKBONES.values() else "gpt2"
-        return self.places["model"]
+            self.memory["model"] = names[0] if names and names[0] in KNOWN_BACKBONES.values() else "gpt2"
+        return self.memory["model"]
 
     def source(self, task: str, sample: bool, may_download: bool = True) -> Source:
         """Where a task's data is: where the user says, or else where this run last found it."""
         if sample:
             return Source(SAMPLE_FOLDER, may_download=False)
-        remembered = self.places["data"].get(task)
+        remembered = self.memory["data"].get(task)
         usual = remembered if remembered and Path(remembered).is_dir() else download_folder()
         folder = Path(self.data_dir or usual).expanduser().resolve()
         if (folder / task).is_dir() or not remembered:
-            self.places["data"][task] = str(folder)
+            self.memory["data"][task] = str(folder)
         return Source(folder, may_download)
+
+    def left_to_redo(self, flags: Namespace) -> list[str]:
+        """--redo's tasks, less those that this very command trained before it was stopped."""
+        if self.memory["command"] != (command := text_digest(repr(flags))):
+            self.memory |= {"command": command, "trained": []}
+        return [task for task in flags.redo if task not in self.memory["trained"]]
 
     def unfinished(self, tasks: Sequence[str], redo: Sequence[str]) -> list[str]:
         return [task for task in tasks if task in redo or task not in self.adapter_names()]
 
-    def open(self, backbone: str, redo: Sequence[str] = ()) -> contextlib.ExitStack:
-        """Take the folder for this process, and bring the results into line with the adapters in it."""
+    @contextmanager
+    def open(self, backbone: str, redo: Sequence[str] = ()) -> Iterator[None]:
+        """Take the folder for this process."""
         self.backbone = backbone
-        with contextlib.ExitStack() as stack:
-            self.lock(stack)
+        with locked(self.folder):
             self.results = Results(self.folder / "results.json")
             if self.adapter_names() and self.results["backbone"] not in ("", backbone_name(backbone)):
                 raise self.wrong_backbone(self.folder, self.results["backbone"])
             self.results["backbone"] = backbone_name(backbone)
-            for task in self.adapter_names():
-                try:
-                    self.cards[task] = self.load_adapter(task)[1]
-                except UserError:
-                    if task not in redo:  # to redo a task is the cure for its file
-                        raise
-            for task in list(self.tasks):
-                if task not in self.cards:
-                    say(f"{task}: its adapter is gone, so the run no longer knows it")
-                    self.forget(task)
-            for task, card in self.cards.items():
-                if self.results["adapters"].get(task) != card["sha256"]:
-                    say(f"{task}: found an adapter that has no results yet")
-                    self.enter(task)
-            write_json(self.folder / "run.json", self.places)
-            stack.callback(write_json, self.folder / "run.json", self.places)  # more may be found meanwhile
-            self.results.save()
-            for leftover in self.folder.glob("**/.*.partial"):  # from a process that was killed as it wrote
-                leftover.unlink()
-            return stack.pop_all()
+            self.take_stock(redo)
+            self.save_memory()
+            yield
+            self.memory |= {"command": "", "trained": []}  # the command has ended, so there is nothing to resume
+            self.save_memory()
 
-    def lock(self, stack: contextlib.ExitStack) -> None:
-        self.folder.mkdir(parents=True, exist_ok=True)
-        file = stack.enter_context((self.folder / ".lock").open("wb"))
-        try:  # the system lets go of either lock when the process ends, however it ends
-            if sys.platform == "win32":
-                import msvcrt
-
-                msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
-            else:
-                import fcntl
-
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except (BlockingIOError, PermissionError):
-            raise UserError(f"Another command is using {self.folder}. Wait for it, or name another folder.") from None
+    def take_stock(self, redo: Sequence[str]) -> None:
+        """Bring the results into line with the adapters that are there."""
+        for task in self.adapter_names():
+            try:
+                self.cards[task] = self.load_adapter(task)[1]
+            except UserError:
+                if task not in redo:  # to redo a task is the cure for its file
+                    raise
+        for task in list(self.tasks):
+            if task not in self.cards:
+                say(f"{task}: its adapter is gone, so the run no longer knows it")
+                self.forget(task)
+        for task, card in self.cards.items():
+            if self.results["adapters"].get(task) != card["sha256"]:
+                say(f"{task}: found an adapter that has no results yet")
+                self.enter(task)
+        self.results.save()
 
     def wrong_backbone(self, path: Path, theirs: str) -> UserError:
         return UserError(
@@ -164,7 +158,12 @@ class Run:
         self.results["times"][task] = {"train_seconds": round(checkpoint.seconds, 1)}
         self.results["hardware"][task] = hardware
         self.results.save()
+        self.memory["trained"].append(task)
+        self.save_memory()
         checkpoint.path.unlink(missing_ok=True)
+
+    def save_memory(self) -> None:
+        write_json(self.folder / "run.json", self.memory)
 
     def enter(self, task: str) -> None:
         self.forget(task)

@@ -48,17 +48,8 @@ def score_table(results: Results, remarks: dict[str, str]) -> str:
         for note in reasons + ([remarks[task]] if task in remarks else []):
             notes.setdefault(note, []).append(task)
     if len(ours) > 1:
-        rows.append(
-            [
-                "mean",
-                "",
-                f"{mean(ours):.2f}",
-                "",
-                f"{mean(papers):.2f}" if len(papers) == len(ours) else "",
-                "",
-                "",
-            ]
-        )
+        paper_mean = f"{mean(papers):.2f}" if len(papers) == len(ours) else ""
+        rows.append(["mean", "", f"{mean(ours):.2f}", "", paper_mean, "", ""])
     columns = [
         [f"{cell:{align}{max(map(len, column))}}" for cell in column]
         for column, align in zip(zip(*rows, strict=True), "<<>>>><", strict=True)
