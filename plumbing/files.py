@@ -104,7 +104,9 @@ def write_json(path: Path, value: Any) -> None:
 
 def write_json_lines(path: Path, rows: Iterable[Any]) -> None:
     with atomic(path) as file:
-        file.writelines((json.dumps(row, ensure_ascii=False) + "\n").encode() for row in rows)
+        # Half an emoji, which JSON can hold and UTF-8 cannot, goes back to being an escape.
+        lines = (json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+        file.writelines(line.encode(errors="backslashreplace") for line in lines)
 
 
 def text_digest(text: str) -> str:

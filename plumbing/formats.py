@@ -15,7 +15,9 @@ Row = dict[str, Any]
 
 def read_sst(path: Path) -> Iterator[Row]:
     """CSV with the columns `label` (0 or 1) and `sentence`."""
-    reader = csv.reader(io.StringIO(read_text(path)), strict=True)
+    text = read_text(path)
+    delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)  # spreadsheets differ; the header tells
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True)
     rows = ([cell.strip() for cell in row] for row in reader if "".join(row).strip())
     try:
         header = [name.lower() for name in next(rows, [])]
@@ -80,10 +82,12 @@ def read_turn(turn: Row, before: list[list[str]]) -> tuple[str, str, list[list[s
     """One WOZ turn's context and answer, and the state that it leaves behind."""
     acts = ", ".join(act if isinstance(act, str) else ": ".join(act) for act in turn["system_acts"])
     context = (f"{acts} -- " if acts else "") + turn["transcript"].strip()
-    state, asked = (
-        [pair for belief in turn["belief_state"] if belief["act"] == act for pair in belief["slots"]]
-        for act in ("inform", "request")
-    )
+    pairs: dict[str, list[list[str]]] = {"inform": [], "request": []}
+    for belief in turn["belief_state"]:
+        if (act := belief["act"].strip().lower()) not in pairs:
+            raise ValueError(f"the act {act!r} is neither inform nor request")
+        pairs[act] += belief["slots"]
+    state, asked = pairs["inform"], pairs["request"]
     changes = ", ".join(f"{slot}: {value}" for slot, value in state if [slot, value] not in before)
     requests = ", ".join(slot for _, slot in asked)
     return context, f"{changes}; {requests}".strip() if changes or requests else "None", state
@@ -113,5 +117,5 @@ def read_woz(path: Path) -> Iterator[Row]:
                 }
     except KeyError as error:
         raise BadFile(f"{path}, {place}: the field {error} is missing") from None
-    except (TypeError, ValueError, AttributeError):
-        raise BadFile(f"{path}, {place}: not laid out as WOZ 2.0's dialogues are") from None
+    except (TypeError, ValueError, AttributeError, OverflowError) as error:
+        raise BadFile(f"{path}, {place}: not laid out as WOZ 2.0's dialogues are ({error})") from None

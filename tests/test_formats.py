@@ -18,9 +18,11 @@ def read(tmp_path):
     return rows
 
 
-def test_sst(read):
+@pytest.mark.parametrize("delimiter", ",;\t")
+def test_sst(read, delimiter):
     question = "Is this review negative or positive?"
-    assert read(read_sst, 'label,sentence\n1,"Fine, ""really"" fine."\n\n0,Dull café\n') == [
+    text = 'label|sentence\n1|"Fine, ""really"" fine."\n\n0|Dull café\n'.replace("|", delimiter)
+    assert read(read_sst, text) == [
         ('Fine, "really" fine.', question, ("positive",)),
         ("Dull café", question, ("negative",)),
     ]
@@ -54,7 +56,7 @@ def test_untokenize(tokens, text):
 def test_woz(read):
     def turn(acts, text, informs, requests=()):
         beliefs = [{"act": "inform", "slots": [pair]} for pair in informs.items()]
-        beliefs += [{"act": "request", "slots": [["slot", slot]]} for slot in requests]
+        beliefs += [{"act": " Request", "slots": [["slot", slot]]} for slot in requests]
         return {"system_acts": acts, "transcript": text, "belief_state": beliefs}
 
     thai, greek = {"food": "thai", "area": "north"}, {"food": "greek", "area": "north"}
@@ -99,6 +101,12 @@ def test_a_file_saved_another_way_gives_the_same_rows(data_dir, task, encoding, 
         ("woz", b'[\n{"dialogue_idx": 0', "line 2"),
         ("woz", b'[{"dialogue_idx": 0, "dialogue": [{}]}]', "dialogue 1, turn 1"),
         ("woz", b'[{"dialogue_idx": 0, "dialogue": []}, {"dialogue_idx": 0}]', "dialogue 2"),
+        ("woz", b'[{"dialogue_idx": Infinity}]', "dialogue 1"),
+        (
+            "woz",
+            b'[{"dialogue_idx":0,"dialogue":[{"system_acts":[],"transcript":"","belief_state":[{"act":"tell"}]}]}]',
+            "'tell' is neither inform nor request",
+        ),
         ("woz", b"3", "at the top"),
     ],
 )

@@ -302,3 +302,11 @@ def test_an_adapter_that_no_longer_fits_the_code_keeps_its_score_and_names_the_c
     assert "does not fit adapter.py. Train it with --redo sst" in capsys.readouterr().err
     assert results(run)["stages"][-1]["retained"]["sst"]["same_answers"] == 0
     assert statuses(results(run))["sst"] == "carried over"
+
+
+def test_users_text_stays_text_in_predictions(teach, data_dir):
+    text = 'caf\u00e9 "quoted" \u2028 half an emoji: \ud83d'
+    turn = {"system_acts": [], "transcript": text, "belief_state": []}
+    (data_dir / "woz/woz_test_en.json").write_text(json.dumps([{"dialogue_idx": 0, "dialogue": [turn]}]), "utf-8")
+    run = teach("woz sst", data=["--data-dir", data_dir])
+    assert [row["context"] for row in read_json_lines(run / "predictions/woz.jsonl")] == [text]
