@@ -1,0 +1,1 @@
+"""Speed against AdapterHub's `adapters` library: `python -m bench.compare RUN`."""

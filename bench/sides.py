@@ -1,0 +1,114 @@
+"""The two sides of the benchmark. Each loads one task's trained adapters, and can train and answer with them."""
+
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from adapter import plugged_in, restore
+from data import Encoded, Example, detokenize, encode
+from evaluate import answer
+from gpt2 import load_gpt2
+from plumbing.pretrained import find
+from plumbing.process import keep_freed_memory
+from plumbing.stored import load_tensors
+from train import backward
+
+CPU = torch.device("cpu")
+
+
+class Side(ABC):
+    model: Any
+
+    @abstractmethod
+    def backward(self, examples: list[Encoded]) -> float:
+        """Add up one step's gradient, and return its loss."""
+
+    def train(self, steps: list[list[Encoded]]) -> list[float]:
+        """Whole steps, but at a rate of zero, so that every round works on the same weights. Returns the losses."""
+        weights = [weight for weight in self.model.parameters() if weight.requires_grad]
+        optimizer, losses = torch.optim.AdamW(weights, lr=0.0, fused=True), []
+        for examples in steps:
+            losses.append(self.backward(examples))
+            nn.utils.clip_grad_norm_(weights, 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+        return losses
+
+    def trainable(self) -> int:
+        return sum(weight.numel() for weight in self.model.parameters() if weight.requires_grad)
+
+
+class Ours(Side):
+    def __init__(self, model_place: str, adapter_path: Path) -> None:
+        keep_freed_memory()  # as the commands do
+        self.model = load_gpt2(model_place, CPU)
+        tensors, self.card = load_tensors(adapter_path, "adapter")
+        adapters = restore(self.model, tensors, self.card["settings"]["widths"], self.card["settings"]["normalize"])
+        self.plug = plugged_in(self.model, adapters.requires_grad_(True))
+        self.plug.__enter__()  # for the life of the process
+
+    def backward(self, examples: list[Encoded]) -> float:
+        return backward(self.model, examples)[0]
+
+    def answer(self, examples: list[Example]) -> list[str]:
+        return answer(self.model, examples, self.card["answer_limit"])
+
+
+class Peer(Side):
+    def __init__(self, model_place: str, adapter_path: Path) -> None:
+        import adapters
+        import transformers
+
+        transformers.logging.set_verbosity_error()
+        tensors, self.card = load_tensors(adapter_path, "adapter")
+        self.ours = load_gpt2(model_place, CPU)
+        embedding = self.ours.wte.weight  # with ANS
+        self.ours.to("meta")  # only its tokenizer is needed from here on, and its weights must not count as the peer's
+        folder = find(model_place).paths["model.safetensors"].parent
+        self.model = transformers.GPT2LMHeadModel.from_pretrained(folder, attn_pdrop=0, embd_pdrop=0, resid_pdrop=0)
+        self.model.transformer.wte.weight = nn.Parameter(embedding)
+        self.model.lm_head.weight = nn.Parameter(embedding[: self.ours.config.vocab_size])
+        adapters.init(self.model)
+        channels, (attn_width, mlp_width) = self.ours.config.n_embd, self.card["settings"]["widths"]
+        configs = [
+            adapters.BnConfig(mh_adapter=first, output_adapter=not first, reduction_factor=factor, non_linearity="relu")
+            for first, factor in ((True, channels / attn_width), (False, channels / mlp_width))
+        ]
+        self.model.add_adapter("task", adapters.ConfigUnion(*configs))
+        self.model.train_adapter("task")
+        for layer, block in enumerate(self.model.transformer.h):
+            for slot, holder in (("after_attn", block.attention_adapters), ("after_mlp", block.output_adapters)):
+                theirs = holder.adapters["task"]
+                for part, linear in (("down", theirs.adapter_down[0]), ("up", theirs.adapter_up)):
+                    linear.load_state_dict({k: tensors[f"{slot}.{layer}.{part}.{k}"] for k in ("weight", "bias")})
+                if self.card["settings"]["normalize"]:
+                    theirs.adapter_down.insert(0, nn.LayerNorm(channels, elementwise_affine=False))
+
+    def backward(self, examples: list[Encoded]) -> float:
+        tokens = padded([example.prompt + example.answer for example in examples], self.ours.eos, "right")
+        labels = padded([[-100] * len(example.prompt) + example.answer for example in examples], -100, "right")
+        mask = padded([[1] * len(example.prompt + example.answer) for example in examples], 0, "right")
+        loss = self.model.train()(input_ids=tokens, attention_mask=mask, labels=labels, use_cache=False).loss
+        loss.backward()
+        return loss.item()
+
+    def answer(self, examples: list[Example], batch_size: int) -> list[str]:
+        limit, eos, answers = self.card["answer_limit"], self.ours.eos, {}
+        prompts = [example.prompt for example in encode(self.ours, examples, limit)]
+        order = sorted(range(len(prompts)), key=lambda i: len(prompts[i]))
+        for start in range(0, len(order), batch_size):
+            rows = order[start : start + batch_size]
+            tokens = padded([prompts[i] for i in rows], eos, "left")
+            mask = padded([[1] * len(prompts[i]) for i in rows], 0, "left")
+            options = {"max_new_tokens": limit, "do_sample": False, "eos_token_id": eos, "pad_token_id": eos}
+            output = self.model.eval().generate(input_ids=tokens, attention_mask=mask, **options)
+            for i, new in zip(rows, output[:, tokens.size(1) :].tolist(), strict=True):
+                answers[i] = detokenize(self.ours, [token for token in new if token != eos])
+        return [answers[i] for i in range(len(prompts))]
+
+
+def padded(rows: list[list[int]], filler: int, side: str) -> Tensor:
+    return nn.utils.rnn.pad_sequence([torch.tensor(row) for row in rows], True, filler, side)
