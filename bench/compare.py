@@ -18,8 +18,9 @@ import torch
 from bench.sides import CPU, Ours, Peer, Side
 from data import Encoded, batches, encode, load, plan_epoch, subset
 from gpt2 import GPT2, load_gpt2
+from plumbing.devices import hardware
 from plumbing.flags import count
-from plumbing.process import UserError, command, hardware, say
+from plumbing.process import UserError, command, say
 from plumbing.run import Run
 
 Steps = list[list[Encoded]]

@@ -1,4 +1,4 @@
-"""The running process: its errors, messages, signals and device."""
+"""The running process: its errors, messages and signals."""
 
 import ctypes
 import io
@@ -12,9 +12,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import FrameType
-from typing import Any
-
-import torch
 
 
 class UserError(Exception):
@@ -35,7 +32,7 @@ def warn(message: str) -> None:
 
 
 @contextmanager
-def on_stop_signal(handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
+def on_stop_signal(handler: Callable[[int, FrameType | None], None] | signal.Handlers) -> Iterator[None]:
     signals = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
     before = {number: signal.signal(number, handler) for number in signals}
     try:
@@ -93,27 +90,6 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(trim_threshold, 1 << 30)
         libc.mallopt(mmap_threshold, 32 << 20)
-
-
-def pick_device(name: str | None) -> torch.device:
-    name = name or ("cuda" if torch.cuda.is_available() else "cpu")
-    try:
-        device = torch.device(name)
-        torch.zeros(1, device=device).item()
-    except (RuntimeError, AssertionError, ImportError) as error:
-        reason = str(error).splitlines()[0][:100]
-        raise UserError(f"--device {name} cannot be used here ({reason}). Try --device cpu.") from None
-    return device
-
-
-def hardware(device: torch.device) -> dict[str, Any]:
-    name = platform.processor() or platform.machine()
-    if device.type == "cuda":
-        name = torch.cuda.get_device_name(device)
-    elif (cpuinfo := Path("/proc/cpuinfo")).exists():
-        lines = cpuinfo.read_text(encoding="utf-8").splitlines()
-        name = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), name)
-    return {"device": device.type, "name": name, "threads": torch.get_num_threads(), "torch": str(torch.__version__)}
 
 
 def cache_home() -> Path:
