@@ -1,1 +1,1 @@
-"""Speed against AdapterHub's `adapters` library: `python -m bench.compare RUN`."""
+"""Benchmarks: `compare` against the `adapters` library, `techniques` one by one, and `scaling` with the data."""

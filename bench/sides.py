@@ -1,6 +1,7 @@
 """The two sides of the benchmark. Each loads one task's trained adapters, and can train and answer with them."""
 
 from abc import ABC, abstractmethod
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from adapter import plugged_in, restore
-from data import Encoded, Example, detokenize, encode
+from data import Encoded, detokenize
 from evaluate import answer
 from gpt2 import load_gpt2
 from plumbing.pretrained import find
@@ -22,28 +23,36 @@ CPU = torch.device("cpu")
 class Side(ABC):
     model: Any
 
+    @cached_property
+    def weights(self) -> list[Tensor]:
+        return [weight for weight in self.model.parameters() if weight.requires_grad]
+
+    @cached_property
+    def optimizer(self) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(self.weights, lr=0.0, fused=True)
+
     @abstractmethod
     def backward(self, examples: list[Encoded]) -> float:
         """Add up one step's gradient, and return its loss."""
 
     def train(self, steps: list[list[Encoded]]) -> list[float]:
         """Whole steps, but at a rate of zero, so that every round works on the same weights. Returns the losses."""
-        weights = [weight for weight in self.model.parameters() if weight.requires_grad]
-        optimizer, losses = torch.optim.AdamW(weights, lr=0.0, fused=True), []
+        losses = []
         for examples in steps:
             losses.append(self.backward(examples))
-            nn.utils.clip_grad_norm_(weights, 1.0)
-            optimizer.step()
-            optimizer.zero_grad()
+            nn.utils.clip_grad_norm_(self.weights, 1.0)
+            self.optimizer.step()
+            self.optimizer.zero_grad()
         return losses
 
     def trainable(self) -> int:
-        return sum(weight.numel() for weight in self.model.parameters() if weight.requires_grad)
+        return sum(weight.numel() for weight in self.weights)
 
 
 class Ours(Side):
-    def __init__(self, model_place: str, adapter_path: Path) -> None:
-        keep_freed_memory()  # as the commands do
+    def __init__(self, model_place: str, adapter_path: Path, keep_memory: bool = True) -> None:
+        if keep_memory:
+            keep_freed_memory()  # as the commands do
         self.model = load_gpt2(model_place, CPU)
         tensors, self.card = load_tensors(adapter_path, "adapter")
         adapters = restore(self.model, tensors, self.card["settings"]["widths"], self.card["settings"]["normalize"])
@@ -53,7 +62,7 @@ class Ours(Side):
     def backward(self, examples: list[Encoded]) -> float:
         return backward(self.model, examples)[0]
 
-    def answer(self, examples: list[Example]) -> list[str]:
+    def answer(self, examples: list[Encoded]) -> list[str]:
         return answer(self.model, examples, self.card["answer_limit"])
 
 
@@ -95,9 +104,9 @@ class Peer(Side):
         loss.backward()
         return loss.item()
 
-    def answer(self, examples: list[Example], batch_size: int) -> list[str]:
+    def answer(self, examples: list[Encoded], batch_size: int) -> list[str]:
         limit, eos, answers = self.card["answer_limit"], self.ours.eos, {}
-        prompts = [example.prompt for example in encode(self.ours, examples, limit)]
+        prompts = [example.prompt for example in examples]
         order = sorted(range(len(prompts)), key=lambda i: len(prompts[i]))
         for start in range(0, len(order), batch_size):
             rows = order[start : start + batch_size]

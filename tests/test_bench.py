@@ -5,30 +5,45 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from adapter import Adapters, plugged_in
 from bench.compare import useful_flops
+from bench.harness import windows
 from bench.sides import Ours, Peer
+from bench.techniques import WITHOUT, Switchable
 from data import encode, load, plan_epoch
 from plumbing.corpora import SAMPLE_FOLDER, Source
 from train import backward
 
 
 @pytest.fixture
-def examples():
-    return load(Source(SAMPLE_FOLDER), "srl", "dev", limit=10)[0]
+def examples(model):
+    return encode(model, load(Source(SAMPLE_FOLDER), "srl", "dev", limit=10)[0], 40)
 
 
 def test_both_sides_have_the_same_parameters_losses_and_answers(teach, tiny_folder, model, examples):
     pytest.importorskip("adapters", reason="the peer, adapters, is not installed")
     path = teach("srl", "--widths", 4, 8, "--lr", 0.05) / "adapters/srl.safetensors"
     ours, peer = Ours(str(tiny_folder), path), Peer(str(tiny_folder), path)
-    steps = plan_epoch(encode(model, examples, 40), 4, 8, seed=0)
+    steps = plan_epoch(examples, 4, 8, seed=0)
     assert ours.trainable() == peer.trainable()
     assert ours.train(steps) == pytest.approx(peer.train(steps), abs=1e-4)
     assert ours.answer(examples) == peer.answer(examples, batch_size=4)
 
 
 def test_useful_flops_are_what_torch_counts_in_the_linear_layers(model, examples):
-    step = encode(model, examples, 40)
     with plugged_in(model, Adapters(model, (4, 8), True)), FlopCounterMode(display=False) as counter:
-        backward(model, step)
+        backward(model, examples)
     counted = sum(n for op, n in counter.get_flop_counts()["Global"].items() if str(op) in ("aten.mm", "aten.addmm"))
-    assert useful_flops(model, (4, 8), [step]) == counted
+    assert useful_flops(model, (4, 8), [examples]) == counted
+
+
+@pytest.mark.parametrize("technique", WITHOUT)
+def test_switching_a_technique_off_changes_no_loss_and_no_answer(teach, tiny_folder, examples, technique):
+    ours = Switchable(str(tiny_folder), teach("srl", "--lr", 0.05) / "adapters/srl.safetensors")
+    steps = plan_epoch(examples, 4, 8, seed=0)
+    assert ours.without(technique, "train", steps) == pytest.approx(ours.train(steps), abs=1e-5)
+    assert ours.without(technique, "answer", examples) == ours.answer(examples)
+
+
+def test_windows_are_spread_evenly_and_never_overlap():
+    assert windows(list(range(20)), 2, 4) == [3, 4, 5, 6, 13, 14, 15, 16]
+    assert windows(list(range(20)), 1, 4) == [8, 9, 10, 11]
+    assert windows(list(range(5)), 3, 4) == [0, 1, 2, 3, 4]

@@ -44,17 +44,20 @@ def test_the_targets_are_the_answers_and_one_eos_each(model):
 
 
 @pytest.mark.parametrize("length", [1023, 1024, 5000])
-def test_a_long_context_is_cut_and_counted(model, capsys, length):
+@pytest.mark.parametrize("question_first", [False, True])
+def test_a_long_context_is_cut_and_counted(model, capsys, length, question_first):
     examples = [Example("x" * (length - 1), "what is it?", ("many letters",)), Example("short", "what?", ("no",))]
     assert len(tokenize(model, examples[0].context)) == length
     limit = answer_limit(model, examples)
-    long, _ = encoded = encode(model, examples, limit)
+    long, _ = encoded = encode(model, examples, limit, question_first)
     assert "1 of 2 contexts" in capsys.readouterr().err
     assert len(long.prompt) + limit == 1024
-    assert detokenize(model, long.question[:-1]) == "what is it?"
+    parts = [detokenize(model, long.context), "what is it?"]
+    assert detokenize(model, long.prompt[:-1]) == " ".join(reversed(parts) if question_first else parts)
+    assert long.prompt[-1] == model.ans
     assert detokenize(model, long.answer[:-1]) == "many letters"
     assert all(model(batch).isfinite().all() for batch, _ in batches(encoded, CPU))
-    assert len(answer(model, examples, limit)) == 2
+    assert len(answer(model, encoded, limit)) == 2
 
 
 def test_a_question_that_cannot_fit_is_refused(model):
@@ -74,9 +77,17 @@ def test_an_epoch_has_each_example_once(model, share):
 def test_sharing_computes_each_context_once(model):
     encoded = encode(model, load(SAMPLE, "srl", "train")[0], 40)
     contexts = sum(map(len, {tuple(example.context) for example in encoded}))
-    rest = sum(len(example.question) + len(example.answer) - 1 for example in encoded)
+    rest = sum(len(example.prompt) - len(example.context) + len(example.answer) - 1 for example in encoded)
     steps = plan_epoch(encoded, 4, 8, seed=0)
     assert sum(len(batch.tokens) for step in steps for batch, _ in batches(step, CPU)) <= contexts + rest
+
+
+def test_a_fixed_question_that_goes_first_is_computed_once(model):
+    examples = [Example(context, "good or bad?", ("ok",)) for context in ("x", "yy", "zzz")]
+    last, first = (next(batches(encode(model, examples, 9, flag), CPU))[0] for flag in (False, True))
+    question = tokenize(model, "good or bad?")
+    assert first.tokens[: len(question)].tolist() == question
+    assert len(last.tokens) - len(first.tokens) == 2 * len(question)
 
 
 def test_a_limit_chooses_by_text_and_is_stable_as_a_file_grows():

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import weakref
 
 import pytest
 from helpers import CPU, results, stored_bytes, write_tiny_model
@@ -9,6 +10,7 @@ from helpers import CPU, results, stored_bytes, write_tiny_model
 import evaluate
 import train
 from adapter import Adapter, Adapters, plugged_in
+from data import tokenize
 from gpt2 import pack
 from plumbing import stored
 from plumbing.corpora import CORPORA
@@ -310,3 +312,36 @@ def test_users_text_stays_text_in_predictions(teach, data_dir):
     (data_dir / "woz/woz_test_en.json").write_text(json.dumps([{"dialogue_idx": 0, "dialogue": [turn]}]), "utf-8")
     run = teach("woz sst", data=["--data-dir", data_dir])
     assert [row["context"] for row in read_json_lines(run / "predictions/woz.jsonl")] == [text]
+
+
+@pytest.mark.parametrize(("recipe", "question_first"), [("fast", True), ("paper", False)])
+def test_a_task_is_asked_the_way_it_was_taught(teach, model, monkeypatch, recipe, question_first):
+    taught, asked, fit, generate = [], [], train.fit, evaluate.generate
+    monkeypatch.setattr(train, "fit", lambda m, examples, *rest: taught.extend(examples) or fit(m, examples, *rest))
+    monkeypatch.setattr(evaluate, "generate", lambda m, rows, *rest: asked.extend(rows) or generate(m, rows, *rest))
+    rescore(teach("sst", "--recipe", recipe))
+    question = tokenize(model, "Is this review negative or positive?")
+    place = slice(len(question)) if question_first else slice(-len(question) - 1, -1)
+    assert taught and asked
+    assert all(prompt[place] == question for prompt in [*(example.prompt for example in taught), *asked])
+
+
+def test_scoring_20_tasks_takes_one_backbone_and_one_set_of_adapters_at_a_time(teach, data_dir, monkeypatch):
+    run = teach("sst", "--limit", 2, data=("--data-dir", data_dir))
+    for name in (f"task{number}" for number in range(19)):
+        monkeypatch.setitem(CORPORA, name, CORPORA["sst"])
+        shutil.copytree(data_dir / "sst", data_dir / name)
+        shutil.copyfile(run / "adapters/sst.safetensors", run / f"adapters/{name}.safetensors")
+    backbones, in_memory, most, restore = set(), weakref.WeakSet(), [], evaluate.restore
+
+    def counting_restore(model, *rest):
+        adapters = restore(model, *rest)
+        backbones.add(model)
+        in_memory.add(adapters)
+        most.append(len(in_memory))
+        return adapters
+
+    monkeypatch.setattr(evaluate, "restore", counting_restore)
+    rescore(run, "--data-dir", data_dir)
+    assert len(results(run)["scores"]) == 20
+    assert len(backbones) == max(most) == 1

@@ -1,0 +1,99 @@
+"""What the benchmarks share: their flags, their examples, and sides that take turns in processes of their own."""
+
+import argparse
+import math
+import multiprocessing
+import time
+from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from statistics import geometric_mean, mean
+from typing import Any
+
+from data import Encoded, encode, load, plan_epoch
+from gpt2 import GPT2
+from plumbing.flags import count
+from plumbing.run import Run
+
+Steps = list[list[Encoded]]
+side: Any  # in a side's process, that side
+
+
+def start_side(kind: Any, *args: Any) -> None:
+    global side
+    side = kind(*args)
+
+
+def call_side(method: str, *args: Any) -> tuple[Any, float]:
+    started = time.perf_counter()
+    return getattr(side, method)(*args), time.perf_counter() - started
+
+
+class Apart(ProcessPoolExecutor):
+    """A side in its own process, so that it has its own allocator and its own peak of memory."""
+
+    def __init__(self, kind: Any, *args: Any) -> None:
+        super().__init__(1, multiprocessing.get_context("spawn"), start_side, (kind, *args))
+
+    def timed(self, method: str, *args: Any) -> tuple[Any, float]:
+        return self.submit(call_side, method, *args).result()
+
+    def peak_gigabytes(self) -> float:
+        return self.submit(peak_gigabytes).result()
+
+
+def peak_gigabytes() -> float:
+    """Linux alone tells the peak of a process apart from that of the process that started it."""
+    status = Path("/proc/self/status")
+    if not status.exists():
+        return math.nan
+    return int(status.read_text(encoding="utf-8").split("VmHWM:")[1].split()[0]) * 1024 / 1e9
+
+
+def parser_for(name: str, description: str | None, steps: int, answers: int) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(f"python -m bench.{name}", description=description)
+    add = parser.add_argument
+    add("run", type=Path, metavar="RUN", help="a finished run: its adapters make the answers as long as real ones")
+    add("--data-dir", metavar="DIR", help="where the data sets are (default: the run's)")
+    add("--rounds", type=count, default=3, help="times that each side runs, in turn (default: 3)")
+    add("--steps", type=count, default=steps, help=f"training steps in a round (default: {steps})")
+    add("--answers", type=count, default=answers, help=f"test examples in a round (default: {answers})")
+    return parser
+
+
+def length(example: Encoded) -> int:
+    return len(example.prompt) + len(example.answer)
+
+
+def cut(examples: Sequence[Encoded], size: int) -> Steps:
+    return [list(examples[start : start + size]) for start in range(0, len(examples), size)]
+
+
+def windows(ordered: list[Encoded], n_windows: int, size: int) -> list[Encoded]:
+    """Evenly spaced stretches of a sorted split. Each is as alike in length as a batch of the whole split would be."""
+    stride = max(size, len(ordered) // n_windows)
+    starts = range((stride - size) // 2, len(ordered), stride)[:n_windows]
+    return [example for start in starts for example in ordered[start : start + size]]
+
+
+def workload(run: Run, model: GPT2, task: str, flags: argparse.Namespace) -> tuple[Steps, list[Encoded]]:
+    """Training steps, from short examples to long ones and shuffled as train.py would, and test examples."""
+    card = run.read_adapter(task)[1]
+    settings, source = card["settings"], run.source(task, card["settings"]["sample"])
+    size, share = settings["batch_size"], settings["share"]
+    train, test = (
+        encode(model, load(source, task, split)[0], card["answer_limit"], settings["question_first"])
+        for split in ("train", "test")
+    )
+    groups = sorted(plan_epoch(train, 1, share, seed=0), key=lambda group: mean(map(length, group)))
+    chosen = windows([example for group in groups for example in group], flags.steps, size)
+    steps = cut([example for group in plan_epoch(chosen, 1, share, seed=0) for example in group], size)
+    return steps, windows(sorted(test, key=lambda example: (len(example.context), example.prompt)), 1, flags.answers)
+
+
+def print_ratios(ratios: dict[str, dict[str, float]]) -> None:
+    """`ratios` is task -> name -> ratio."""
+    print(f"\n{'':<44}" + "".join(f"{task:>7}" for task in ratios) + "  geometric mean")
+    for name in next(iter(ratios.values())):
+        values = [of_task[name] for of_task in ratios.values()]
+        print(f"{name:<44}" + "".join(f"{value:7.2f}" for value in [*values, geometric_mean(values)]))
