@@ -16,10 +16,10 @@ from bench.harness import Apart, Steps, cut, length, parser_for, print_ratios, w
 from bench.sides import CPU, Ours, Peer
 from data import batches
 from gpt2 import GPT2, load_gpt2
+from plumbing.adapter_run import AdapterRun
 from plumbing.devices import hardware
 from plumbing.flags import count
 from plumbing.process import UserError, command, say
-from plumbing.run import Run
 
 
 def matmul_rate() -> float:
@@ -50,14 +50,14 @@ def padding(steps: Steps) -> float:
     return 1 - sum(map(sum, lengths)) / sum(len(step) * max(step) for step in lengths)
 
 
-def race(run: Run, model: GPT2, task: str, flags: Namespace) -> dict[str, float]:
+def race(run: AdapterRun, model: GPT2, task: str, flags: Namespace) -> dict[str, float]:
     """Print one task's speeds, and return its ratios."""
     steps, questions = workload(run, model, task, flags)
     examples = [example for step in steps for example in step]
     by_length = cut(sorted(examples, key=length), len(steps[0]))
     at_random = cut(random.Random(0).sample(examples, len(examples)), len(steps[0]))
 
-    files = run.model_place(None), run.adapter_path(task)
+    files = run.model_place(None), run.weights_path(task)
     with Apart(Ours, *files) as ours, Apart(Peer, *files) as peer:
         # These checks also warm both sides up.
         sizes = [side.timed("trainable")[0] for side in (ours, peer)]
@@ -90,7 +90,7 @@ def race(run: Run, model: GPT2, task: str, flags: Namespace) -> dict[str, float]
     for name, values in speeds.items():
         print(f"  {name:<26} {median(values):6.2f} ({min(values):.2f} to {max(values):.2f})")
     train, grouped, shuffled, answers, their_answers = map(median, speeds.values())
-    flops = useful_flops(model, run.read_adapter(task)[1]["settings"]["widths"], steps) * train / len(examples)
+    flops = useful_flops(model, run.read_card(task)["settings"]["widths"], steps) * train / len(examples)
     tried = ", ".join(f"{size}: {len(questions) / seconds:.2f}" for size, (_, seconds) in trials.items())
     print(f"  the peer answers in batches of {best}, the best of one try each ({tried})")
     print(f"  the peer's padding: {padding(by_length):.0%} by length, {padding(at_random):.0%} random")
@@ -112,12 +112,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     flags = parser.parse_args(argv)
     with command():
         if not find_spec("adapters") or not find_spec("transformers"):
-            raise UserError("The peer is not installed. Run: pip install -r requirements-dev.txt")
-        run = Run(flags.run, flags.data_dir)
+            raise UserError("The peer is not installed. AdapterRun: pip install -r requirements-dev.txt")
+        run = AdapterRun(flags.run, flags.data_dir)
         run.require()
         print(hardware(CPU))
         model = load_gpt2(run.model_place(None), CPU)
-        print_ratios({task: race(run, model, task, flags) for task in run.adapter_names()})
+        print_ratios({task: race(run, model, task, flags) for task in run.learnt()})
 
 
 if __name__ == "__main__":

@@ -12,8 +12,8 @@ from typing import Any
 
 from data import Encoded, encode, load, plan_epoch
 from gpt2 import GPT2
+from plumbing.adapter_run import AdapterRun
 from plumbing.flags import count
-from plumbing.run import Run
 
 Steps = list[list[Encoded]]
 side: Any  # in a side's process, that side
@@ -76,9 +76,9 @@ def windows(ordered: list[Encoded], n_windows: int, size: int) -> list[Encoded]:
     return [example for start in starts for example in ordered[start : start + size]]
 
 
-def workload(run: Run, model: GPT2, task: str, flags: argparse.Namespace) -> tuple[Steps, list[Encoded]]:
+def workload(run: AdapterRun, model: GPT2, task: str, flags: argparse.Namespace) -> tuple[Steps, list[Encoded]]:
     """Training steps, from short examples to long ones and shuffled as train.py would, and test examples."""
-    card = run.read_adapter(task)[1]
+    card = run.read_card(task)
     settings, source = card["settings"], run.source(task, card["settings"]["sample"])
     size, share = settings["batch_size"], settings["share"]
     train, test = (

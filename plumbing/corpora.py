@@ -8,7 +8,7 @@ from typing import Any
 
 from plumbing.download import download
 from plumbing.files import BadFile, cure, read_text, text_digest
-from plumbing.formats import Row, read_srl, read_sst, read_woz
+from plumbing.formats import Row, read_amazon, read_srl, read_sst, read_woz
 from plumbing.process import UserError, cache_home, warn
 
 SAMPLE_FOLDER = Path(__file__).resolve().parent.parent / "sample"
@@ -18,16 +18,20 @@ SAMPLE_FOLDER = Path(__file__).resolve().parent.parent / "sample"
 class Corpus:
     read: Callable[[Path], Iterator[Row]]
     metrics: tuple[str, ...]  # the first is the one to set beside the paper's
-    paper_score: float  # Table 3
+    paper_scores: dict[str, float]  # Table 3, by method
     address: str
     files: dict[str, tuple[str, str]]  # split -> name and SHA-256
+
+    def file(self, split: str) -> tuple[str, str]:
+        """Where no dev split is published, one is held out of the training file."""
+        return self.files.get(split, self.files["train"])
 
 
 CORPORA = {
     "sst": Corpus(
         read_sst,
         ("em",),
-        90.88,
+        {"adapters": 90.88, "lamol": 90.94},
         "https://raw.githubusercontent.com/openai/generating-reviews-discovering-sentiment/0032e4b87903713ad4242599f5dda2eb7b8c40fd/data/",
         {
             "train": (
@@ -47,7 +51,7 @@ CORPORA = {
     "srl": Corpus(
         read_srl,
         ("nf1", "em"),
-        67.96,
+        {"adapters": 67.96, "lamol": 68.38},
         "https://dada.cs.washington.edu/qasrl/data/",
         {
             "train": ("wiki1.train.qa", "f927417e94e67b7ae17e33dd882989a5556d7ff37376f8bf5c78ece7d17a6c64"),
@@ -58,7 +62,7 @@ CORPORA = {
     "woz": Corpus(
         read_woz,
         ("dialogue_average", "joint_goal", "request", "turn_goal"),
-        88.54,
+        {"adapters": 88.54, "lamol": 85.75},
         "https://raw.githubusercontent.com/nmrksic/neural-belief-tracker/63b5933d867fd9dacc2bfadcc5f6be3a3ef8ee77/data/woz/",
         {
             "train": (
@@ -72,11 +76,26 @@ CORPORA = {
             "test": ("woz_test_en.json", "3673e433b21a6b0d74e9144bd059e64b29bc3e1c5dc0e18654a98ec597c0d72c"),
         },
     ),
+    "amazon": Corpus(
+        read_amazon,
+        ("em",),
+        {},  # the paper's figures come from 23 times as many training reviews
+        "https://raw.githubusercontent.com/cmnfriend/O-LoRA/07117e1fc4a5f5ad9308a815a42cee8f46502dc8/CL_Benchmark/SC/amazon/",
+        {
+            "train": ("train.json", "a77b7a84773ea16b2906c16eb4de05ea87f529b91d5e3209b43060306e02c05f"),
+            "test": ("test.json", "0e3337b659505456dd62089f4099778043d409e54f6e9cacf35154e783fdb6a2"),
+        },
+    ),
 }
 
 
 class CannotScore(UserError):
     """A task's data is not to be had, or its adapter no longer fits the code."""
+
+
+def is_held_out(row: Row) -> bool:
+    """True for one context in ten, by its text alone."""
+    return int(text_digest(ascii(row["context"])), 16) % 10 == 0
 
 
 def download_folder() -> Path:
@@ -91,13 +110,13 @@ class Source:
     may_download: bool = True
 
     def path(self, task: str, split: str) -> Path:
-        return self.folder / task / CORPORA[task].files[split][0]
+        return self.folder / task / CORPORA[task].file(split)[0]
 
     def origin(self, task: str, split: str) -> str:
         """Whether a file is the `sample`'s, the `published` one however it ends its lines, or `custom`."""
         if self.folder == SAMPLE_FOLDER:
             return "sample"
-        published = text_digest(read_text(self.path(task, split))) == CORPORA[task].files[split][1]
+        published = text_digest(read_text(self.path(task, split))) == CORPORA[task].file(split)[1]
         return "published" if published else "custom"
 
     def read(self, task: str, split: str) -> list[Row]:
@@ -109,14 +128,16 @@ class Source:
             if not self.may_download:
                 raise CannotScore(f"{path} is missing.")
             try:
-                download(url, path, corpus.files[split][1], way_out)
+                download(url, path, corpus.file(split)[1], way_out)
             except UserError as error:
                 raise CannotScore(error) from None
         advice = f"Mend it, or delete it to have it downloaded again from {url}. {way_out}"
         with cure("Restore it from the repository." if self.folder == SAMPLE_FOLDER else advice):
             rows = list(corpus.read(path))
+            if "dev" not in corpus.files and split != "test":
+                rows = [row for row in rows if is_held_out(row) == (split == "dev")]
             if not rows:
-                raise BadFile(f"{path} holds no examples")
+                raise BadFile(f"{path} holds no examples for the {split} split")
             # In a folder that the user names, another file may be meant. In our own, it is damage.
             if self.folder == download_folder().resolve() and self.origin(task, split) == "custom":
                 raise BadFile(f"{path} does not have the published checksum")

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -61,6 +62,10 @@ def pick_device(name: str | None) -> torch.device:
     return device
 
 
+def n_workers() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
 def hardware(device: torch.device) -> dict[str, Any]:
     name = platform.processor() or platform.machine()
     if device.type == "cuda":
@@ -68,4 +73,5 @@ def hardware(device: torch.device) -> dict[str, Any]:
     elif (cpuinfo := Path("/proc/cpuinfo")).exists():
         lines = cpuinfo.read_text(encoding="utf-8").splitlines()
         name = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), name)
-    return {"device": device.type, "name": name, "threads": torch.get_num_threads(), "torch": str(torch.__version__)}
+    counts = {"workers": n_workers(), "threads": torch.get_num_threads()}
+    return {"device": device.type, "name": name, **counts, "torch": str(torch.__version__)}

@@ -11,6 +11,7 @@ from typing import Any
 from plumbing.files import BadFile, read_json, read_text
 
 Row = dict[str, Any]
+STARS = ("very negative", "negative", "neutral", "positive", "very positive")
 
 
 def read_sst(path: Path) -> Iterator[Row]:
@@ -119,3 +120,16 @@ def read_woz(path: Path) -> Iterator[Row]:
         raise BadFile(f"{path}, {place}: the field {error} is missing") from None
     except (TypeError, ValueError, AttributeError, OverflowError) as error:
         raise BadFile(f"{path}, {place}: not laid out as WOZ 2.0's dialogues are ({error})") from None
+
+
+def read_amazon(path: Path) -> Iterator[Row]:
+    """A JSON list of reviews, each with its `sentence`, and its stars in words as its `label`."""
+    reviews, question = read_json(path), f"Is this sentence {', '.join(STARS[:-1])}, or {STARS[-1]}?"
+    if not isinstance(reviews, list):
+        raise BadFile(f"{path}, at the top: expected a list of reviews")
+    for number, review in enumerate(reviews, start=1):
+        fields = {key.strip().lower(): value for key, value in review.items()} if isinstance(review, dict) else {}
+        label, sentence = str(fields.get("label")).strip().lower(), fields.get("sentence")
+        if label not in STARS or not isinstance(sentence, str) or not sentence.strip():
+            raise BadFile(f"{path}, review {number}: expected a sentence, and a label among {', '.join(STARS)}")
+        yield {"context": sentence.strip(), "question": question, "answers": (label,)}

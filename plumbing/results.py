@@ -3,18 +3,19 @@
 from pathlib import Path
 from typing import Any
 
-from plumbing.files import write_json
-from plumbing.stored import Card, read_record
+from plumbing.files import BadFile, cure, read_json, write_json
+from plumbing.process import UserError
+from plumbing.stored import Card, check_format, read_record
 
 MEASURED, CARRIED_OVER = "measured", "carried over"
-PER_TASK = ("scores", "intervals", "scoring", "settings", "trained_on", "adapters", "times", "hardware")
+PER_TASK = ("scores", "intervals", "scoring", "settings", "trained_on", "replay", "sha256", "times", "hardware")
 Score = dict[str, Any]  # one task's entries for scores, intervals and scoring, and the seconds that it took
 
 
 class Results(dict[str, Any]):
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, method: str) -> None:
         empty: dict[str, Any] = {"backbone": "", "tasks": [], "scores": {}, "stages": []}
-        super().__init__(read_record(path, empty | {key: {} for key in PER_TASK}))
+        super().__init__(read_record(path, method, empty | {key: {} for key in PER_TASK}))
         self.path = path
         self.measured_now: set[str] = set()  # by this process
 
@@ -24,7 +25,9 @@ class Results(dict[str, Any]):
     def add_task(self, task: str, card: Card) -> None:
         self["tasks"].append(task)
         self["settings"][task], self["trained_on"][task] = card["settings"], card["trained_on"]
-        self["adapters"][task], self["times"][task] = card["sha256"], {}
+        self["sha256"][task], self["times"][task] = card["sha256"], {}
+        if "replay" in card:
+            self["replay"][task] = card["replay"]
 
     def remove_task(self, task: str) -> None:
         self["tasks"] = [other for other in self["tasks"] if other != task]
@@ -32,6 +35,11 @@ class Results(dict[str, Any]):
         in_stages = [stage[key] for stage in self["stages"] for key in ("scores", "scoring", "retained")]
         for table in [self[key] for key in PER_TASK] + in_stages:
             table.pop(task, None)
+
+    def drop_score(self, task: str) -> None:
+        """The stages keep what it was."""
+        for key in ("scores", "intervals", "scoring"):
+            self[key].pop(task, None)
 
     def is_scored(self, task: str, **how: Any) -> bool:
         return task in self["scoring"] and how.items() <= self["scoring"][task].items()
@@ -72,3 +80,20 @@ class Results(dict[str, Any]):
     def snapshot(self) -> dict[str, Any]:
         brief = {task: {k: how[k] for k in ("split", "top_k", "status")} for task, how in self["scoring"].items()}
         return {"scores": dict(self["scores"]), "scoring": brief}
+
+
+def finished_results(place: Path) -> Results:
+    """The results in a run folder or a file, in which every task must have a score."""
+    path = place / "results.json" if place.is_dir() else place
+    with cure("Name a run folder, or the results.json of one."):
+        if not path.is_file():
+            raise BadFile(f"There is no {path}")
+        check_format(path, record := read_json(path))
+        tasks, tables = record.get("tasks"), [record.get(key) for key in ("settings", "trained_on", "sha256", "times")]
+        if not isinstance(tasks, list) or not all(isinstance(t, dict) and list(t) == tasks for t in tables):
+            raise BadFile(f"{path} does not hold a run's results")
+    results = Results(path, str(record.get("method")))
+    unscored = [task for task in tasks if not all(task in results[key] for key in ("scores", "intervals", "scoring"))]
+    if unscored or not tasks:
+        raise UserError(f"{path} has no score for {', '.join(unscored) or 'any task'}. Let its command finish first.")
+    return results

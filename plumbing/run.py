@@ -1,14 +1,13 @@
-"""The run folder (docs/runs.md). `adapters/` is the truth about what it knows; the rest follows from that."""
+"""The run folder (docs/runs.md), as far as it is the same for every method."""
 
 import json
 import os
+from abc import ABC, abstractmethod
 from argparse import Namespace
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-
-from torch import Tensor
 
 from plumbing.checkpoint import Checkpoint
 from plumbing.corpora import SAMPLE_FOLDER, Source, download_folder
@@ -17,7 +16,7 @@ from plumbing.formats import Row
 from plumbing.pretrained import is_folder
 from plumbing.process import UserError, say
 from plumbing.results import Results
-from plumbing.stored import Card, differences, load_tensors, read_record, save_tensors
+from plumbing.stored import Card, differences, read_record
 
 KNOWN_BACKBONES = {
     "2d363cd98ff766563a961a0ae55fdd9d78ae93ca4a53cefd1cb4b6c6370cc9c0": "gpt2",
@@ -30,30 +29,40 @@ def backbone_name(digest: str) -> str:
     return KNOWN_BACKBONES.get(digest, f"the model with digest {digest[:12]}")
 
 
-class Run:
-    """Making one only reads. Everything that writes belongs inside `with run.open(...)`."""
+class Run(ABC):
+    """The files of weights are the truth about what a run knows, and the rest follows from them.
 
-    def __init__(self, folder: Path, data_dir: str | None = None) -> None:
+    Making one only reads. Everything that writes belongs inside `with run.open(...)`.
+    """
+
+    def __init__(self, folder: Path, data_dir: str | None, method: str) -> None:
         if folder.exists() and not folder.is_dir():
             raise UserError(f"{folder} is a file. A run needs a folder: name another.")
         self.folder, self.data_dir = folder, data_dir or os.environ.get("LIFELONG_DATA")
-        self.memory = read_record(folder / "run.json", {"model": "", "data": {}, "command": "", "trained": []})
+        self.method = method
+        self.memory = read_record(folder / "run.json", method, {"model": "", "data": {}, "command": "", "trained": []})
         self.cards: dict[str, Card] = {}
         self.remarks: dict[str, str] = {}  # by task, what else a reader of its score has to know
 
-    def adapter_path(self, task: str) -> Path:
-        return self.folder / "adapters" / f"{task}.safetensors"
+    @abstractmethod
+    def learnt(self) -> list[str]:
+        """The tasks that the folder has weights for."""
 
-    def adapter_names(self) -> list[str]:
-        paths = self.folder.glob("adapters/*.safetensors")
-        return sorted(path.stem for path in paths if not path.name.startswith("."))
+    @abstractmethod
+    def weights_path(self, task: str) -> Path: ...
+
+    @abstractmethod
+    def read_card(self, task: str) -> Card: ...
+
+    @abstractmethod
+    def how_to_retrain(self, task: str) -> str: ...
 
     def model_place(self, flag: str | None) -> str:
         """Where the backbone is: where --model says, or else where this run last found it."""
         if flag:
             self.memory["model"] = str(Path(flag).expanduser().resolve()) if is_folder(flag) else flag
         elif not self.memory["model"]:
-            names = [self.read_adapter(task)[1]["backbone"] for task in self.adapter_names()[:1]]
+            names = [self.read_card(task)["backbone"] for task in self.learnt()[:1]]
             self.memory["model"] = names[0] if names and names[0] in KNOWN_BACKBONES.values() else "gpt2"
         return self.memory["model"]
 
@@ -74,16 +83,13 @@ class Run:
             self.memory |= {"command": command, "trained": []}
         return [task for task in flags.redo if task not in self.memory["trained"]]
 
-    def unfinished(self, tasks: Sequence[str], redo: Sequence[str]) -> list[str]:
-        return [task for task in tasks if task in redo or task not in self.adapter_names()]
-
     @contextmanager
     def open(self, backbone: str, redo: Sequence[str] = ()) -> Iterator[None]:
         """Take the folder for this process."""
         self.backbone = backbone
         with locked(self.folder):
-            self.results = Results(self.folder / "results.json")
-            if self.adapter_names() and self.results["backbone"] not in ("", backbone_name(backbone)):
+            self.results = Results(self.folder / "results.json", self.method)
+            if self.learnt() and self.results["backbone"] not in ("", backbone_name(backbone)):
                 raise self.wrong_backbone(self.folder, self.results["backbone"])
             self.results["backbone"] = backbone_name(backbone)
             self.take_stock(redo)
@@ -93,22 +99,27 @@ class Run:
             self.save_memory()
 
     def take_stock(self, redo: Sequence[str]) -> None:
-        """Bring the results into line with the adapters that are there."""
-        for task in self.adapter_names():
+        """Bring the results into line with the weights that are there."""
+        for task in self.learnt():
             try:
-                self.cards[task] = self.load_adapter(task)[1]
+                self.cards[task] = self.check_backbone(task, self.read_card(task))
             except UserError:
                 if task not in redo:  # to redo a task is the cure for its file
                     raise
         for task in list(self.tasks):
             if task not in self.cards:
-                say(f"{task}: its adapter is gone, so the run no longer knows it")
+                say(f"{task}: its weights are gone, so the run no longer knows it")
                 self.forget(task)
         for task, card in self.cards.items():
-            if self.results["adapters"].get(task) != card["sha256"]:
-                say(f"{task}: found an adapter that has no results yet")
+            if self.results["sha256"].get(task) != card["sha256"]:
+                say(f"{task}: found weights that have no results yet")
                 self.enter(task)
         self.results.save()
+
+    def check_backbone(self, task: str, card: Card) -> Card:
+        if card["backbone_sha256"] != self.backbone:
+            raise self.wrong_backbone(self.weights_path(task), card["backbone"])
+        return card
 
     def wrong_backbone(self, path: Path, theirs: str) -> UserError:
         return UserError(
@@ -120,29 +131,18 @@ class Run:
     def tasks(self) -> list[str]:
         return self.results["tasks"]
 
-    def read_adapter(self, task: str) -> tuple[dict[str, Tensor], Card]:
-        with cure(f"Restore it from a copy, delete it, or train it again with --redo {task}."):
-            return load_tensors(self.adapter_path(task), "adapter")
-
-    def load_adapter(self, task: str) -> tuple[dict[str, Tensor], Card]:
-        self.require(task)
-        tensors, card = self.read_adapter(task)
-        if card["backbone_sha256"] != self.backbone:
-            raise self.wrong_backbone(self.adapter_path(task), card["backbone"])
-        if self.cards.get(task, card) != card:
-            path = self.adapter_path(task)
-            raise UserError(f"{path} was replaced while this command ran. Run it again to score the new file.")
-        return tensors, card
-
     def require(self, *tasks: str) -> None:
-        if not (known := self.adapter_names()):
-            raise UserError(f"{self.folder} holds no adapters. Name a folder in which train.py has finished a task.")
+        if not (known := self.learnt()):
+            raise UserError(f"{self.folder} holds no finished task. Name a folder that train.py or lamol.py has made.")
         for task in tasks:
             if task not in known:
-                raise UserError(f"{self.folder} has no adapter for {task!r}. Its tasks are {', '.join(known)}.")
+                raise UserError(f"{self.folder} has not learnt {task!r}. Its tasks are {', '.join(known)}.")
 
-    def card(self, task: str, settings: dict[str, Any], trained_on: dict[str, Any], code: str) -> Card:
+    def card(
+        self, task: str, flags: Namespace, recipe: dict[str, Any], trained_on: dict[str, Any], code: str = ""
+    ) -> Card:
         """All that decides what a task's training gives, as it will read back from a file."""
+        settings = {name: getattr(flags, name) for name in ("recipe", "sample", "limit", "seed")} | recipe
         backbone = {"backbone": backbone_name(self.backbone), "backbone_sha256": self.backbone}
         return json.loads(
             json.dumps({"task": task, "settings": settings, "trained_on": trained_on, "code": code} | backbone)
@@ -151,14 +151,16 @@ class Run:
     def checkpoint(self, card: Card, redo: bool) -> Checkpoint:
         return Checkpoint(self.folder / "checkpoints" / f"{card['task']}.safetensors", card, redo)
 
-    def save_adapter(self, tensors: dict[str, Tensor], checkpoint: Checkpoint, hardware: dict[str, Any]) -> None:
-        task = checkpoint.card["task"]
-        self.cards[task] = save_tensors(self.adapter_path(task), "adapter", tensors, checkpoint.card)
-        self.enter(task)
-        self.results["times"][task] = {"train_seconds": round(checkpoint.seconds, 1)}
-        self.results["hardware"][task] = hardware
+    def finish(self, cards: list[Card], checkpoint: Checkpoint, hardware: dict[str, Any], **times: float) -> None:
+        """Record tasks whose weights have just been saved. Tasks that were trained together share the time."""
+        for card in cards:
+            task = card["task"]
+            self.cards[task] = card
+            self.enter(task)
+            self.results["times"][task] = {"train_seconds": round(checkpoint.seconds / len(cards), 1), **times}
+            self.results["hardware"][task] = hardware
+            self.memory["trained"].append(task)
         self.results.save()
-        self.memory["trained"].append(task)
         self.save_memory()
         checkpoint.path.unlink(missing_ok=True)
 
@@ -170,8 +172,11 @@ class Run:
         self.results.add_task(task, self.cards[task])
 
     def forget(self, task: str) -> None:
-        """Drop all that was measured with a task's former adapter."""
+        """Drop all that was measured with a task's former weights."""
         self.results.remove_task(task)
+        self.drop_predictions(task)
+
+    def drop_predictions(self, task: str) -> None:
         for path in self.folder.glob("predictions/*.jsonl"):
             if path.stem == task or path.stem.startswith(f"{task}+"):
                 path.unlink()
@@ -179,7 +184,7 @@ class Run:
     def skip(self, wanted: Card) -> None:
         task, remark = wanted["task"], ""
         if changed := differences(self.cards[task], wanted):
-            self.remarks[task] = f"trained with {changed}. To train it again, add --redo {task}"
+            self.remarks[task] = f"trained with {changed}. To train it again, {self.how_to_retrain(task)}"
             remark = f". It was {self.remarks[task]}"
         print(f"{task}: already learnt, so skipped{remark}")
 

@@ -11,7 +11,6 @@ from plumbing.files import BadFile, cure, read_json, read_tensors, tensor_digest
 from plumbing.process import UserError
 
 FORMAT = 1
-METHOD = "adapters"
 Card = dict[str, Any]  # what a file of tensors says about itself
 
 
@@ -22,14 +21,14 @@ def check_format(path: Path, record: Any) -> None:
         raise UserError(f"{path} has format {record['format']}, and this code reads {FORMAT}. Update the code.")
 
 
-def read_record(path: Path, empty: dict[str, Any]) -> dict[str, Any]:
+def read_record(path: Path, method: str, empty: dict[str, Any]) -> dict[str, Any]:
     """One of a run's JSON files, which must have the keys of `empty`. If there is none yet, `empty`."""
     if not path.exists():
-        return {"format": FORMAT, "method": METHOD, **empty}
-    with cure("Move it away and it will be made anew: the adapters do not depend on it."):
+        return {"format": FORMAT, "method": method, **empty}
+    with cure("Move it away and it will be made anew: the weights do not depend on it."):
         record = read_json(path)
         check_format(path, record)
-        if record.get("method", METHOD) != METHOD:
+        if record.get("method", method) != method:
             raise UserError(f"{path.parent} is a run of the method {record['method']}. Name another folder.")
         for key, value in empty.items():
             if not isinstance(record.get(key), type(value)):

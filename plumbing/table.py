@@ -3,21 +3,23 @@
 from statistics import mean
 
 from plumbing.corpora import CORPORA
+from plumbing.flags import command_line
 from plumbing.process import clock
 from plumbing.results import CARRIED_OVER, Results
+from plumbing.run import Run
 
 
-def caveats(results: Results, task: str) -> list[str]:
-    """Why a task's score cannot stand beside the paper's."""
+def caveats(results: Results, task: str) -> dict[str, str]:
+    """Why a task's score cannot stand beside the paper's: a short mark for each reason, and the reason."""
     scoring, limit = results["scoring"][task], results["settings"][task]["limit"]
     origins = {scoring["origin"], results["trained_on"][task]["origin"]}
     reasons = {
-        "the sample is model-labelled, so these scores are not the paper's": "sample" in origins,
-        "the data is not the published data": "custom" in origins,
-        f"about {limit} examples of each split": limit,
-        f"scored on the {scoring['split']} split": scoring["split"] != "test",
+        ("sample", "the sample is model-labelled, so these scores are not the paper's"): "sample" in origins,
+        ("custom data", "the data is not the published data"): "custom" in origins,
+        (f"limit {limit}", f"about {limit} examples of each split"): limit,
+        (scoring["split"], f"scored on the {scoring['split']} split"): scoring["split"] != "test",
     }
-    return [reason for reason, holds in reasons.items() if holds]
+    return dict(reason for reason, holds in reasons.items() if holds)
 
 
 def score_line(results: Results, task: str) -> str:
@@ -36,10 +38,11 @@ def score_table(results: Results, remarks: dict[str, str]) -> str:
             rows.append([task, "", "", "", "", "", "not scored"])
             continue
         scoring, seconds = results["scoring"][task], results["times"][task].get("train_seconds")
-        reasons = caveats(results, task)
-        papers += [] if reasons else [CORPORA[task].paper_score]
+        reasons = list(caveats(results, task).values())
+        paper = None if reasons else CORPORA[task].paper_scores.get(results["method"])
+        papers += [paper] if paper else []
         status = scoring["status"] if task in results.measured_now else CARRIED_OVER
-        tail = ["" if reasons else f"{papers[-1]:.2f}", "" if seconds is None else clock(seconds), status]
+        tail = [f"{paper:.2f}" if paper else "", "" if seconds is None else clock(seconds), status]
         for index, (metric, score) in enumerate(results["scores"][task].items()):
             interval = "{:.1f} to {:.1f}".format(*results["intervals"][task][metric])
             rows.append(["" if index else task, metric, f"{score:.2f}", interval, *([""] * 3 if index else tail)])
@@ -57,3 +60,9 @@ def score_table(results: Results, remarks: dict[str, str]) -> str:
     ]
     lines = ["  ".join(cells).rstrip() for cells in zip(*columns, strict=True)]
     return "\n".join(["", *lines, "", *(f"{', '.join(tasks)}: {note}." for note, tasks in notes.items())])
+
+
+def print_ending(run: Run) -> None:
+    print(score_table(run.results, run.remarks))
+    print(f"The run is in {run.folder}")
+    print(f"Next, score every task afresh: {command_line('evaluate.py', run.folder)}")

@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 import threading
@@ -9,6 +10,7 @@ import pytest
 import torch
 from helpers import CPU, write_tiny_model
 
+import lamol
 import train
 from gpt2 import load_gpt2
 from plumbing import download, pretrained
@@ -85,6 +87,35 @@ def teach(quick, tmp_path):
         return tmp_path / out
 
     return run
+
+
+@pytest.fixture
+def study(tiny_folder, tmp_path):
+    """Run lamol.py in this process for a few steps, and return the run folder."""
+
+    def run(tasks, *flags, out="run", data=("--sample",)):
+        words = ["--tasks", *tasks.split(), "--out", tmp_path / out, "--model", tiny_folder, "--device", "cpu", *data]
+        lamol.main([str(word) for word in (*words, "--limit", 8, "--epochs", 2, *flags)])
+        return tmp_path / out
+
+    return run
+
+
+@pytest.fixture
+def two_tasks(tmp_path):
+    """Two tasks, small enough for the tiny model to learn by heart."""
+    turns = [("hi", []), ("north", [["area", "n"]])]
+    beliefs = [(text, [{"act": "inform", "slots": slots}]) for text, slots in turns]
+    dialogues = [[{"system_acts": [], "transcript": text, "belief_state": belief}] for text, belief in beliefs]
+    woz = json.dumps([{"dialogue_idx": index, "dialogue": turns} for index, turns in enumerate(dialogues * 4)])
+    for split in ("train", "test"):
+        for name, text in {
+            f"sst/{split}_binary_sent.csv": "label,sentence\n" + "1,good\n0,awful\n" * 4,
+            f"woz/woz_{split}_en.json": woz,
+        }.items():
+            (tmp_path / "toy" / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / "toy" / name).write_text(text, encoding="utf-8")
+    return "--data-dir", tmp_path / "toy"
 
 
 @pytest.fixture

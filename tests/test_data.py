@@ -122,3 +122,10 @@ def test_the_counts_of_table_1(real_data, task, counts):
     descriptions = [load(real_data, task, split)[1] for split in SPLITS]
     assert [description["examples"] for description in descriptions] == counts
     assert {description["origin"] for description in descriptions} == {"published"}
+
+
+def test_amazons_dev_split_is_a_tenth_of_its_training_file(real_data):
+    train, dev, test = (load(real_data, "amazon", split)[0] for split in SPLITS)
+    assert (len(train) + len(dev), len(test)) == (5000, 7600) and 450 < len(dev) < 550
+    assert not {example.context for example in train} & {example.context for example in dev}
+    assert real_data.origin("amazon", "dev") == real_data.origin("amazon", "test") == "published"

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from plumbing.corpora import CORPORA, Source
-from plumbing.formats import read_srl, read_sst, read_woz, untokenize
+from plumbing.formats import read_amazon, read_srl, read_sst, read_woz, untokenize
 from plumbing.process import UserError
 
 
@@ -75,6 +75,18 @@ def test_woz(read):
     ]
 
 
+def test_amazon(read):
+    reviews = [
+        {"label": "very negative", "sentence": "Title: No\nText: Bad. "},
+        {"Label": "Neutral ", "Sentence": "Ok"},
+    ]
+    question = "Is this sentence very negative, negative, neutral, positive, or very positive?"
+    assert read(read_amazon, json.dumps(reviews)) == [
+        ("Title: No\nText: Bad.", question, ("very negative",)),
+        ("Ok", question, ("neutral",)),
+    ]
+
+
 @pytest.mark.parametrize("task", CORPORA)
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("line_end", ["\r\n", "\r"])
@@ -108,6 +120,10 @@ def test_a_file_saved_another_way_gives_the_same_rows(data_dir, task, encoding, 
             "'tell' is neither inform nor request",
         ),
         ("woz", b"3", "at the top"),
+        ("amazon", b"{}", "at the top"),
+        ("amazon", b'[{"label": "neutral", "sentence": "Ok"}, {"label": 5, "sentence": "Great"}]', "review 2"),
+        ("amazon", b'[{"label": "neutral", "sentence": " "}]', "review 1"),
+        ("amazon", b"[null]", "review 1"),
     ],
 )
 def test_a_damaged_file_is_named_with_the_place_its_address_and_the_way_out(data_dir, task, content, place):

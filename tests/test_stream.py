@@ -13,11 +13,12 @@ from adapter import Adapter, Adapters, plugged_in
 from data import tokenize
 from gpt2 import pack
 from plumbing import stored
+from plumbing.adapter_run import AdapterRun
 from plumbing.corpora import CORPORA
 from plumbing.files import read_json_lines, read_tensors, tensor_digest
+from plumbing.flags import train_flags
 from plumbing.process import UserError
 from plumbing.results import Results
-from plumbing.run import Run
 from plumbing.table import score_table
 
 
@@ -50,8 +51,8 @@ def test_a_stream_records_scores_stages_and_evidence(teach, capsys):
 
 
 def test_only_a_full_run_stands_beside_the_paper(teach):
-    record = Results(teach("sst srl woz") / "results.json")
-    for task in CORPORA:
+    record = Results(teach("sst srl woz") / "results.json", "adapters")
+    for task in record["tasks"]:
         record["settings"][task]["limit"] = None
         record["scoring"][task]["origin"] = record["trained_on"][task]["origin"] = "published"
     assert all(figure in score_table(record, {}) for figure in ("90.88", "67.96", "88.54", "82.46"))
@@ -72,7 +73,13 @@ def test_seeds_and_tasks_each_give_other_weights(teach):
     runs = [teach("sst srl", "--seed", seed, out=f"seed{seed}") for seed in (0, 1)]
     adapters = [read_tensors(path)[0] for run in runs for path in run.glob("adapters/*")]
     assert len({tensor_digest(tensors) for tensors in adapters}) == 4
-    assert all(tensor.any() for tensors in adapters for tensor in tensors.values())  # all have left zero
+
+
+@pytest.mark.parametrize(("task", "trained_blocks"), [("srl", "01"), ("sst", "1")])
+def test_adapters_leave_zero_in_the_trained_blocks_alone(teach, task, trained_blocks):
+    tensors = read_tensors(teach(task) / f"adapters/{task}.safetensors")[0]
+    moved = {name: bool(tensor.any()) for name, tensor in tensors.items() if not name.endswith("down.weight")}
+    assert moved == {name: name.split(".")[1] in trained_blocks for name in moved}
 
 
 def test_one_more_task_trains_only_that_task(teach, capsys):
@@ -224,26 +231,26 @@ def test_the_environment_can_name_the_data(teach, data_dir, monkeypatch):
 
 
 def test_similar_names_keep_their_own_tensors_and_logits(model, tmp_path):
-    run, batch, logits = Run(tmp_path / "run"), pack([[1, 2, 3]], [1], CPU), {}
+    run, batch, logits = AdapterRun(tmp_path / "run"), pack([[1, 2, 3]], [1], CPU), {}
     with run.open(tensor_digest(model.state_dict())):
         for task in ("a_v2", "woz.en", "a"):
             adapters = Adapters(model, (4, 6), True, up_std=0.5)
             with plugged_in(model, adapters):
                 logits[task] = model(batch)
-            card = run.card(task, {"widths": (4, 6), "normalize": True}, {}, "")
+            card = run.card(task, train_flags(["--tasks", "sst"]), {"widths": (4, 6), "normalize": True}, {}, "")
             run.save_adapter(adapters.state_dict(), run.checkpoint(card, redo=False), {})
-            assert read_tensors(run.adapter_path(task))[0].keys() == adapters.state_dict().keys()
-        assert run.adapter_names() == ["a", "a_v2", "woz.en"]
+            assert read_tensors(run.weights_path(task))[0].keys() == adapters.state_dict().keys()
+        assert run.learnt() == ["a", "a_v2", "woz.en"]
         for task in logits:
             with evaluate.select(model, run, task):
                 assert model(batch).equal(logits[task])
-        with pytest.raises(UserError, match="no adapter for 'woz'"):
+        with pytest.raises(UserError, match="has not learnt 'woz'"):
             evaluate.select(model, run, "woz")
 
 
 def test_an_unknown_task_or_run_is_an_error(teach, refused, tmp_path):
     assert "Its tasks are sst" in refused(rescore, teach("sst"), "--tasks", "woz")
-    assert "holds no adapters" in refused(rescore, tmp_path / "nowhere")
+    assert "holds no finished task" in refused(rescore, tmp_path / "nowhere")
     assert not (tmp_path / "nowhere").exists()
 
 
@@ -286,7 +293,7 @@ def test_a_later_format_or_a_broken_record_is_refused(teach, refused, monkeypatc
 
 
 def test_two_commands_cannot_share_a_folder(teach, refused, model, tmp_path):
-    with Run(tmp_path / "run").open(tensor_digest(model.state_dict())):
+    with AdapterRun(tmp_path / "run").open(tensor_digest(model.state_dict())):
         assert "Another command is using" in refused(teach, "sst")
 
 

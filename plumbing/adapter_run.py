@@ -1,0 +1,51 @@
+"""A run of the paper's method: one file in `adapters/` for each task."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from plumbing.checkpoint import Checkpoint
+from plumbing.files import cure
+from plumbing.process import UserError
+from plumbing.run import Run
+from plumbing.stored import Card, load_tensors, save_tensors
+
+
+class AdapterRun(Run):
+    def __init__(self, folder: Path, data_dir: str | None = None) -> None:
+        super().__init__(folder, data_dir, "adapters")
+
+    def weights_path(self, task: str) -> Path:
+        return self.folder / "adapters" / f"{task}.safetensors"
+
+    def learnt(self) -> list[str]:
+        paths = self.folder.glob("adapters/*.safetensors")
+        return sorted(path.stem for path in paths if not path.name.startswith("."))
+
+    def read_adapter(self, task: str) -> tuple[dict[str, Tensor], Card]:
+        with cure(f"Restore it from a copy, delete it, or train it again with --redo {task}."):
+            return load_tensors(self.weights_path(task), "adapter")
+
+    def load_adapter(self, task: str) -> tuple[dict[str, Tensor], Card]:
+        self.require(task)
+        tensors, card = self.read_adapter(task)
+        self.check_backbone(task, card)
+        if self.cards.get(task, card) != card:
+            path = self.weights_path(task)
+            raise UserError(f"{path} was replaced while this command ran. Run it again to score the new file.")
+        return tensors, card
+
+    def read_card(self, task: str) -> Card:
+        return self.read_adapter(task)[1]
+
+    def how_to_retrain(self, task: str) -> str:
+        return f"add --redo {task}"
+
+    def unfinished(self, tasks: Sequence[str], redo: Sequence[str]) -> list[str]:
+        return [task for task in tasks if task in redo or task not in self.learnt()]
+
+    def save_adapter(self, tensors: dict[str, Tensor], checkpoint: Checkpoint, hardware: dict[str, Any]) -> None:
+        card = save_tensors(self.weights_path(checkpoint.card["task"]), "adapter", tensors, checkpoint.card)
+        self.finish([card], checkpoint, hardware)

@@ -1,0 +1,56 @@
+"""report.py's pictures. They need matplotlib, which is optional."""
+
+from pathlib import Path
+from statistics import mean
+from typing import Any
+
+from plumbing.files import atomic
+from plumbing.process import say, warn
+
+MARKERS = "osD^vPX*"  # so that lines which lie on each other, or are printed in grey, can be told apart
+
+
+def style(index: int, name: str) -> dict[str, Any]:
+    marker = MARKERS[index % len(MARKERS)]
+    return {"label": name.replace("$", r"\$"), "color": f"C{index}", "marker": marker, "fillstyle": "none"}
+
+
+def draw_scores(figure: Any, matrices: dict[str, list[list[dict[str, float]]]]) -> None:
+    """A panel for each task, with the mean of its score over the seeds after each stage."""
+    tasks = list(dict.fromkeys(task for seeds in matrices.values() for task in seeds[0][-1]))
+    n_stages = max(len(seeds[0][-1]) for seeds in matrices.values())
+    figure.set_size_inches(max(6, 3 * len(tasks)), 3 + 0.25 * len(matrices))
+    for task, panel in zip(tasks, figure.subplots(1, len(tasks), sharey=True, squeeze=False)[0], strict=True):
+        for index, (name, seeds) in enumerate(matrices.items()):
+            points: dict[int, list[float]] = {}  # tasks learnt -> the seeds' scores
+            for stage in (stage for matrix in seeds for stage in matrix if task in stage):
+                points.setdefault(len(stage), []).append(stage[task])
+            panel.plot(sorted(points), [mean(points[n]) for n in sorted(points)], **style(index, name))
+        panel.set(title=task, xlabel="tasks learnt", xticks=range(1, n_stages + 1))
+        panel.set(xlim=(0.8, n_stages + 0.2), ylim=(-4, 104))
+    figure.axes[0].set_ylabel("score")
+
+
+def draw_growth(figure: Any, totals: dict[str, list[int]]) -> None:
+    figure.set_size_inches(6, 3 + 0.25 * len(totals))
+    panel = figure.subplots()
+    for index, (name, counts) in enumerate(totals.items()):
+        panel.plot(range(1, len(counts) + 1), [count / 1e6 for count in counts], **style(index, name))
+    panel.set(xlabel="tasks learnt", xticks=range(1, max(map(len, totals.values())) + 1))
+    panel.set(ylabel="millions of parameters", title="With GPT-2 small", ylim=(0, 1.1 * panel.get_ylim()[1]))
+
+
+def draw(folder: Path, matrices: dict[str, list[list[dict[str, float]]]], totals: dict[str, list[int]]) -> None:
+    try:
+        from matplotlib.figure import Figure
+    except ImportError:
+        warn("no plots were drawn, since they need matplotlib. Get it with: pip install matplotlib")
+        return
+    figures = {name: Figure(layout="constrained") for name in ("forgetting.png", "parameters.png")}
+    draw_scores(figures["forgetting.png"], matrices)
+    draw_growth(figures["parameters.png"], totals)
+    for name, figure in figures.items():
+        figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", frameon=False)
+        with atomic(folder / name) as file:
+            figure.savefig(file, format="png", dpi=110)
+        say(f"Drew {folder / name}")

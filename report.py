@@ -1,0 +1,229 @@
+"""The paper's tables from our own runs, as Markdown: `python report.py RUN...`."""
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from statistics import mean, stdev
+
+import tiktoken
+import torch
+from torch import nn
+
+from adapter import Adapters
+from gpt2 import GPT2, Config
+from plumbing.corpora import CORPORA
+from plumbing.flags import report_flags
+from plumbing.plots import draw
+from plumbing.process import UserError, command
+from plumbing.results import Results, finished_results
+from plumbing.table import caveats
+
+Group = list[Results]  # runs that differ only in their seed
+Matrix = list[dict[str, float]]  # for each stage, the score of every task that has been learnt so far
+
+PAPER_TASKS = ["sst", "srl", "woz"]
+PAPER_SIZES = {"sst": (6920, 1821), "srl": (6414, 2201), "woz": (2536, 1646)}  # Table 1
+PAPER_TIMES = {"adapters": (2650, 12), "lamol": (2919, 5)}  # Table 2: seconds, and epochs
+PAPER_ORDERS = {"srl, sst, woz": (90.6, 67.3, 88.3), "srl, woz, sst": (90.8, 67.7, 88.1)}  # Table 4
+PAPER_PARAMETERS = [(8_072_320, 7_087_104), (96_867_840, 85_045_248), (136_254_720, 124_432_128)]  # Table 5
+
+
+def forgetting(matrix: Matrix) -> float | None:
+    """The mean fall of the earlier tasks, from their best score before the last stage to their final one."""
+    *before, final = matrix
+    falls = [max(stage[task] for stage in before if task in stage) - final[task] for task in earlier_tasks(matrix)]
+    return mean(falls) if falls else None
+
+
+def backward_transfer(matrix: Matrix) -> float | None:
+    """The mean change of the earlier tasks, from their score when just learnt to their final one."""
+    *before, final = matrix
+    changes = [final[task] - next(stage[task] for stage in before if task in stage) for task in earlier_tasks(matrix)]
+    return mean(changes) if changes else None
+
+
+def earlier_tasks(matrix: Matrix) -> list[str]:
+    return list(matrix[-2]) if len(matrix) > 1 else []
+
+
+def headline(scores: dict[str, dict[str, float]]) -> dict[str, float]:
+    """Each task's first metric."""
+    return {task: next(iter(metrics.values())) for task, metrics in scores.items()}
+
+
+def score_matrix(run: Results) -> Matrix:
+    """The final scores alone if the stages cannot be compared: one is missing, or was scored in another way."""
+    ways = {(task, how["split"], how["top_k"]) for stage in run["stages"] for task, how in stage["scoring"].items()}
+    so_far = [set(run["tasks"][:end]) for end in range(1, len(run["tasks"]) + 1)]
+    if [set(stage["scores"]) for stage in run["stages"]] != so_far or len(ways) > len(run["tasks"]):
+        return [headline(run["scores"])]
+    return [headline(stage["scores"]) for stage in run["stages"]]
+
+
+def description(run: Results) -> dict[str, str]:
+    """All that makes a run what it is, but for its seed."""
+    found = {"order": ", ".join(run["tasks"])}
+    for task in run["tasks"]:
+        found |= {f"{task} {key}": json.dumps(value) for key, value in run["settings"][task].items() if key != "seed"}
+        found[f"{task} data"] = run["trained_on"][task]["sha256"][:6] + run["scoring"][task]["sha256"][:6]
+    return found
+
+
+def label(run: Results) -> str:
+    """The method, with a mark for all that sets the run apart from a full one with the default recipe."""
+    marks = [] if run["backbone"] == "gpt2" else [run["backbone"]]
+    for task in run["tasks"]:
+        settings, scoring = run["settings"][task], run["scoring"][task]
+        marks += ["real replay"] * settings.get("real", False) + ["paper recipe"] * (settings["recipe"] == "paper")
+        marks += [f"top-k {scoring['top_k']}"] * (scoring["top_k"] > 1) + list(caveats(run, task))
+    return run["method"] + (f" ({', '.join(dict.fromkeys(marks))})" if marks else "")
+
+
+def group_runs(runs: Sequence[Results]) -> dict[str, Group]:
+    """By name. Where runs with one label differ in more than their seed, the name says in what."""
+    groups: dict[str, Group] = {}
+    for run in runs:
+        own, alike = description(run), [description(other) for other in runs if label(other) == label(run)]
+        extras = [f"{key} {value}" for key, value in own.items() if any(d.get(key, value) != value for d in alike)]
+        group = groups.setdefault("; ".join([label(run), *extras]), [])
+        if twins := [other for other in group if other["settings"] == run["settings"]]:
+            raise UserError(f"{twins[0].path} and {run.path} have the same settings and seed. Name only one of them.")
+        group.append(run)
+    return groups
+
+
+def spread(values: Sequence[float | None], digits: int = 2) -> str:
+    """One value, or the mean and standard deviation of several. Nothing if one is unknown."""
+    known = [value for value in values if value is not None]
+    if len(known) < len(values):
+        return ""
+    return f"{mean(known):,.{digits}f}" + (f" ± {stdev(known):,.{digits}f}" if len(known) > 1 else "")
+
+
+def score_cell(group: Group, task: str) -> str:
+    if task not in group[0]["tasks"]:
+        return ""
+    low, high = next(iter(group[0]["intervals"][task].values()))
+    interval = f" ({low:.1f} to {high:.1f})" if len(group) == 1 else ""
+    return spread([headline(run["scores"])[task] for run in group]) + interval
+
+
+def data_table(groups: dict[str, Group]) -> Iterator[list[str]]:
+    yield ["Task", "Data", "Train", "Scored", "Metric", "The paper's train / test"]
+    rows = []
+    for run, *_ in groups.values():
+        for task in run["tasks"]:
+            counts = [f"{run[key][task]['examples']:,}" for key in ("trained_on", "scoring")]
+            paper = " / ".join(f"{size:,}" for size in PAPER_SIZES.get(task, ()))
+            rows.append(
+                (task, ", ".join(caveats(run, task)) or "full", *counts, next(iter(run["scores"][task])), paper)
+            )
+    yield from map(list, dict.fromkeys(rows))
+
+
+def seconds(run: Results, per_epoch: bool) -> float | None:
+    """The whole stream's training. Making examples to replay counts in the total, but in no epoch."""
+    times = [(run["times"][task], run["settings"][task]["epochs"]) for task in run["tasks"]]
+    if not all("train_seconds" in time for time, _ in times):  # trained elsewhere, and copied in
+        return None
+    if per_epoch:
+        return sum(time["train_seconds"] / epochs for time, epochs in times)
+    return sum(time["train_seconds"] + time.get("replay_seconds", 0) for time, _ in times)
+
+
+def time_table(groups: dict[str, Group]) -> Iterator[list[str]]:
+    yield ["Run", "Epochs", "Seconds in all", "Seconds for an epoch of every task", "Hardware"]
+    for name, group in groups.items():
+        epochs = " / ".join(str(group[0]["settings"][task]["epochs"]) for task in group[0]["tasks"])
+        machines = [machine for run in group for machine in run["hardware"].values()]
+        hardware = sorted({"{name}, {workers} x {threads} threads".format(**machine) for machine in machines})
+        times = [spread([seconds(run, per_epoch) for run in group], digits=0) for per_epoch in (False, True)]
+        yield [name, epochs, *times, "; ".join(hardware)]
+    for method, (total, n_epochs) in PAPER_TIMES.items():
+        yield [f"*the paper's {method}*", str(n_epochs), f"{total:,}", f"{total / n_epochs:.0f}", "V100"]
+
+
+def score_table(groups: dict[str, Group]) -> Iterator[list[str]]:
+    tasks = list(dict.fromkeys([*PAPER_TASKS, *(task for group in groups.values() for task in group[0]["tasks"])]))
+    yield ["Run", "Seeds", *tasks, "Mean", "Forgetting", "Backward transfer"]
+    for name, group in groups.items():
+        matrices = [score_matrix(run) for run in group]
+        final = spread([mean(matrix[-1].values()) for matrix in matrices])
+        measures = [spread([measure(matrix) for matrix in matrices]) for measure in (forgetting, backward_transfer)]
+        yield [name, str(len(group)), *(score_cell(group, task) for task in tasks), final, *measures]
+    for method in PAPER_TIMES:
+        scores = {task: CORPORA[task].paper_scores[method] for task in PAPER_TASKS}
+        cells = [spread([scores.get(task)]) for task in tasks]
+        yield [f"*the paper's {method}*", "", *cells, spread([mean(scores.values())]), "", ""]
+
+
+def order_table(groups: dict[str, Group]) -> Iterator[list[str]]:
+    yield ["Run", "Order", *PAPER_TASKS, "Digests of the adapters"]
+    for name, group in groups.items():
+        if group[0]["method"] == "adapters" and sorted(group[0]["tasks"]) == sorted(PAPER_TASKS):
+            digests = "; ".join(" ".join(f"`{run['sha256'][task][:6]}`" for task in PAPER_TASKS) for run in group)
+            yield [name, ", ".join(group[0]["tasks"]), *(score_cell(group, task) for task in PAPER_TASKS), digests]
+    for order, scores in PAPER_ORDERS.items():
+        yield ["*the paper's adapters*", order, *map(str, scores), ""]
+
+
+def count_parameters(widths: tuple[int, int]) -> list[tuple[int, int]]:
+    """GPT-2 small with and without one task's adapters: in one block, in all blocks, and in all."""
+
+    def count(module: nn.Module) -> int:
+        return sum(weight.numel() for weight in module.parameters())
+
+    unused = tiktoken.Encoding("unused", pat_str=".", mergeable_ranks={b" ": 0}, special_tokens={"<|endoftext|>": 1})
+    with torch.device("meta"):  # shapes only
+        model = GPT2(Config(), unused)
+        added = count(Adapters(model, widths, normalize=False))
+    parts = [(model.h[0], added // len(model.h)), (model.h, added), (model, added)]
+    return [(count(part) + more, count(part)) for part, more in parts]
+
+
+def parameter_table(groups: dict[str, Group]) -> Iterator[list[str]]:
+    yield ["GPT-2 small", "Adapters", "LAMOL", "Increase", "Increase %"]
+    all_settings = [settings for group in groups.values() for settings in group[0]["settings"].values()]
+    widths = dict.fromkeys(tuple(settings["widths"]) for settings in all_settings if "widths" in settings)
+    sources = {"widths {} and {}".format(*pair): count_parameters(pair) for pair in widths}
+    for source, rows in (sources | {"*the paper's*": PAPER_PARAMETERS}).items():
+        for part, (more, plain) in zip(("1 layer", "12 layers", "Total"), rows, strict=True):
+            counts = [f"{number:,}" for number in (more, plain, more - plain)]
+            yield [f"{part}, {source}", *counts, f"{100 * (more - plain) / plain:.2f}"]
+
+
+def growth(run: Results) -> list[int]:
+    """The parameters that GPT-2 small needs after each of a run's tasks."""
+    totals = [count_parameters((1, 1))[-1][1]]
+    for task in run["tasks"]:
+        more, plain = count_parameters(widths)[-1] if (widths := run["settings"][task].get("widths")) else (0, 0)
+        totals.append(totals[-1] + more - plain)
+    return totals[1:]
+
+
+def markdown(rows: Iterable[list[str]]) -> str:
+    header, *body = ([cell.replace("|", r"\|") for cell in row] for row in rows)
+    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *body))
+
+
+TABLES = {
+    "Table 1: data": data_table,
+    "Table 2: training time": time_table,
+    "Table 3: scores after the stream, with 95% intervals, or ± the standard deviation over seeds": score_table,
+    "Table 4: adapters in other orders": order_table,
+    "Table 5: parameters": parameter_table,
+}
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    flags = report_flags(argv)
+    with command():
+        groups = group_runs([finished_results(path) for path in flags.runs])
+        for title, table in TABLES.items():
+            print(f"### {title}\n\n{markdown(table(groups))}\n")
+        if flags.plots:
+            matrices = {name: [score_matrix(run) for run in group] for name, group in groups.items()}
+            draw(flags.plots, matrices, {name: growth(group[0]) for name, group in groups.items()})
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,113 @@
+"""The measures of forgetting, and the tables and plots that are made from runs."""
+
+import json
+import sys
+
+import pytest
+from helpers import results
+
+import report
+from plumbing.results import finished_results
+from report import backward_transfer, forgetting
+
+
+@pytest.fixture
+def tables(capsys):
+    """Run report.py, and return each table's rows by its number, each row by its header."""
+
+    def run(*words):
+        capsys.readouterr()
+        report.main([str(word) for word in words])
+        found = {}
+        for number, section in enumerate(capsys.readouterr().out.split("### ")[1:], start=1):
+            header, _, *rows = (line[2:-2].split(" | ") for line in section.splitlines() if line.startswith("|"))
+            found[number] = [dict(zip(header, row, strict=True)) for row in rows]
+        return found
+
+    return run
+
+
+def edited(run, path, change):
+    record = results(run)
+    change(record)
+    path.write_text(json.dumps(record), encoding="utf-8")
+    return path
+
+
+def test_the_measures_on_a_matrix_worked_by_hand():
+    matrix = [{"a": 80}, {"a": 90, "b": 70}, {"a": 60, "b": 74, "c": 50}]
+    assert forgetting(matrix) == ((90 - 60) + (70 - 74)) / 2
+    assert backward_transfer(matrix) == ((60 - 80) + (74 - 70)) / 2
+    assert forgetting(matrix[:1]) is backward_transfer(matrix[:1]) is None
+
+
+def test_fine_tuning_shows_forgetting_and_adapters_show_none(teach, study, two_tasks, tables):
+    flags = ("--epochs", 120, "--batch-size", 24, "--lr", 0.01)
+    runs = [study("sst woz", "--method", m, *flags, data=two_tasks, out=m) for m in ("finetune", "multitask")]
+    rows = tables(*runs, teach("sst woz") / "results.json")[3]
+    assert [(row["Forgetting"], row["Backward transfer"], row["Mean"]) for row in rows[:2]] == [
+        ("100.00", "-100.00", "50.00"),
+        ("", "", "100.00"),
+    ]
+    assert (rows[2]["Forgetting"], rows[2]["Backward transfer"]) == ("0.00", "0.00")
+    assert [row["Mean"] for row in rows[3:]] == ["82.46", "81.69"]
+
+
+def test_stages_that_were_scored_in_different_ways_give_no_measure(teach, tables):
+    teach("sst woz", "--split", "dev")
+    assert tables(teach("sst woz"))[3][0]["Forgetting"] == ""
+
+
+def test_seeds_are_pooled_and_nothing_else_is(teach, tables, tmp_path):
+    def with_seed(seed, score):
+        def change(record):
+            record["settings"]["sst"]["seed"] = seed
+            record["scores"]["sst"]["em"] = record["stages"][0]["scores"]["sst"]["em"] = score
+
+        return edited(run, tmp_path / f"{seed}.json", change)
+
+    run = teach("sst")
+    others = teach("sst", "--lr", 0.25, out="lr"), teach("sst", "--limit", 5, out="small")
+    pooled, other_rate, small = tables(with_seed(1, 80), with_seed(2, 90), *others)[3][:3]
+    assert (pooled["Seeds"], pooled["sst"], pooled["Mean"]) == ("2", "85.00 ± 7.07", "85.00 ± 7.07")
+    assert "sample, limit 12" in pooled["Run"] and "sample, limit 5" in small["Run"]
+    assert other_rate["Run"].endswith("; sst lr 0.25") and " to " in other_rate["sst"]
+
+
+def test_times_orders_and_parameters(teach, study, tables, tmp_path):
+    def with_times(record):
+        record["times"] = {"sst": {"train_seconds": 100}, "woz": {"train_seconds": 300, "replay_seconds": 50}}
+
+    timed = edited(study("sst woz", out="lamol"), tmp_path / "timed.json", with_times)
+    found = tables(timed, teach("sst srl woz", out="a"), teach("srl woz sst", out="b"))
+    assert list(found[2][0].values())[1:4] == ["2 / 2", "450", "200"]
+    first, second = found[4][:2]
+    assert (first["Order"], second["Order"]) == ("sst, srl, woz", "srl, woz, sst")
+    assert first["Digests of the adapters"] == second["Digests of the adapters"]
+    assert found[5][0]["Increase"] == f"{2 * 768 * 10 + 10 + 2 * 768:,}"
+    assert report.count_parameters((256, 384))[-1] == (136_265_472, 124_442_880)
+    assert report.growth(finished_results(timed)) == [124_442_880] * 2
+    assert report.growth(finished_results(tmp_path / "a")) == [124_442_880 + n * 12 * 16_906 for n in (1, 2, 3)]
+
+
+def test_plots_are_drawn(teach, study, tables, tmp_path):
+    pytest.importorskip("matplotlib", reason="the optional matplotlib is not installed")
+    tables(teach("sst woz"), study("sst srl", "--method", "multitask", out="all"), "--plots", tmp_path / "plots")
+    pictures = {path.name: path.read_bytes()[:4] for path in (tmp_path / "plots").iterdir()}
+    assert pictures == {"forgetting.png": b"\x89PNG", "parameters.png": b"\x89PNG"}
+
+
+def test_without_matplotlib_the_tables_still_come(teach, monkeypatch, capsys, tmp_path):
+    monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
+    report.main([str(teach("sst")), "--plots", str(tmp_path / "plots")])
+    out, err = capsys.readouterr()
+    assert "Table 5" in out and "pip install matplotlib" in err
+
+
+def test_what_is_no_finished_run_is_refused_by_name(teach, tables, refused, tmp_path):
+    run, path = teach("sst"), tmp_path / "edited.json"
+    assert "nowhere" in refused(tables, tmp_path / "nowhere")
+    assert "the same settings and seed" in refused(tables, run, run / "results.json")
+    assert "run.json" in refused(tables, run / "run.json")
+    assert "no score for sst" in refused(tables, edited(run, path, lambda record: record["scores"].clear()))
+    assert str(path) in refused(tables, edited(run, path, lambda record: record["settings"].clear()))
