@@ -92,6 +92,12 @@ def keep_freed_memory() -> None:
         libc.mallopt(mmap_threshold, 32 << 20)
 
 
+def release_freed_memory() -> None:
+    """What training has freed is in pieces too small for decoding's cache, which would otherwise come on top."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def cache_home() -> Path:
     """The project's folder in the user's cache directory."""
     if os.environ.get("XDG_CACHE_HOME"):

@@ -14,7 +14,7 @@ from plumbing.corpora import SAMPLE_FOLDER, Source, download_folder
 from plumbing.files import BadFile, cure, locked, read_json_lines, text_digest, write_json, write_json_lines
 from plumbing.formats import Row
 from plumbing.pretrained import is_folder
-from plumbing.process import UserError, say
+from plumbing.process import UserError, release_freed_memory, say
 from plumbing.results import Results
 from plumbing.stored import Card, differences, read_record
 
@@ -163,6 +163,7 @@ class Run(ABC):
         self.results.save()
         self.save_memory()
         checkpoint.path.unlink(missing_ok=True)
+        release_freed_memory()
 
     def save_memory(self) -> None:
         write_json(self.folder / "run.json", self.memory)
