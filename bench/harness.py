@@ -94,6 +94,7 @@ def workload(run: AdapterRun, model: GPT2, task: str, flags: argparse.Namespace)
 def print_ratios(ratios: dict[str, dict[str, float]]) -> None:
     """`ratios` is task -> name -> ratio."""
     print(f"\n{'':<44}" + "".join(f"{task:>7}" for task in ratios) + "  geometric mean")
-    for name in next(iter(ratios.values())):
-        values = [of_task[name] for of_task in ratios.values()]
-        print(f"{name:<44}" + "".join(f"{value:7.2f}" for value in [*values, geometric_mean(values)]))
+    for name in dict.fromkeys(name for of_task in ratios.values() for name in of_task):
+        values = [of_task.get(name) for of_task in ratios.values()]
+        values.append(geometric_mean(value for value in values if value))
+        print(f"{name:<44}" + "".join(f"{value:7.2f}" if value else f"{'-':>7}" for value in values))

@@ -1,13 +1,14 @@
 """The benchmark's two sides do the same work, and it counts that work rightly. Nothing here is timed."""
 
 import pytest
+from helpers import UNEVEN
 from torch.utils.flop_counter import FlopCounterMode
 
 from adapter import Adapters, plugged_in
 from bench.compare import useful_flops
 from bench.harness import windows
 from bench.sides import Ours, Peer
-from bench.techniques import WITHOUT, Switchable
+from bench.techniques import WITHOUT, Switchable, question_last
 from data import encode, load, plan_epoch
 from plumbing.corpora import SAMPLE_FOLDER, Source
 from train import backward
@@ -41,6 +42,10 @@ def test_switching_a_technique_off_changes_no_loss_and_no_answer(teach, tiny_fol
     steps = plan_epoch(examples, 4, 8, seed=0)
     assert ours.without(technique, "train", steps) == pytest.approx(ours.train(steps), abs=1e-5)
     assert ours.without(technique, "answer", examples) == ours.answer(examples)
+
+
+def test_putting_the_question_back_gives_the_papers_order(model):
+    assert [question_last(e) for e in encode(model, UNEVEN, 50, question_first=True)] == encode(model, UNEVEN, 50)
 
 
 def test_windows_are_spread_evenly_and_never_overlap():
