@@ -1,6 +1,5 @@
 """A run that trains the whole model: LAMOL or one of its bounds. One file holds the weights and every task's card."""
 
-import json
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -12,11 +11,11 @@ from torch import Tensor, nn
 
 from plumbing.adapter_run import AdapterRun
 from plumbing.checkpoint import Checkpoint
-from plumbing.files import BadFile, cure, read_json_lines, tensor_digest, text_digest, write_json_lines
+from plumbing.files import BadFile, cure, read_json_lines, write_json_lines
 from plumbing.formats import Row
 from plumbing.process import UserError
 from plumbing.run import Run
-from plumbing.stored import Card, load_tensors, save_tensors
+from plumbing.stored import Card, load_tensors, save_tensors, seal
 
 MODEL_FILE = "model.safetensors"
 REPLAY_KEYS = ("task", "prompt", "answer")
@@ -36,7 +35,7 @@ def existing_run(folder: Path, data_dir: str | None) -> Run:
 class ModelRun(Run):
     def __init__(self, folder: Path, data_dir: str | None, method: str) -> None:
         super().__init__(folder, data_dir, method)
-        self.replayed: dict[str, Card] = {}  # by task, what to add to its card
+        self.memory.setdefault("replay_seconds", {})  # by task; kept in run.json, since a stage may be resumed
 
     @cached_property
     def stored_cards(self) -> dict[str, Card]:
@@ -92,14 +91,12 @@ class ModelRun(Run):
         return self.checkpoint(card, first["task"] in redo)
 
     def save_model(self, model: nn.Module, cards: list[Card], checkpoint: Checkpoint, hardware: dict[str, Any]) -> None:
-        digest, first = tensor_digest(model.state_dict()), cards[0]["task"]
-        cards = [card | self.replayed.get(card["task"], {}) for card in cards]
-        cards = [card | {"sha256": text_digest(digest + json.dumps(card, sort_keys=True))} for card in cards]
+        cards = [card | {"sha256": seal(model.state_dict(), card)} for card in cards]
         stored: Card = {"method": self.method, "cards": [*self.stored_cards.values(), *cards]}
         save_tensors(self.folder / MODEL_FILE, "model", model.state_dict(), stored)
         self.stored_cards = {card["task"]: card for card in stored["cards"]}
-        seconds = self.memory.pop(f"replay_seconds of {first}", 0.0)
-        self.finish(cards, checkpoint, hardware, replay_seconds=seconds if first in self.replayed else 0.0)
+        seconds = self.memory["replay_seconds"].pop(cards[0]["task"], 0.0)
+        self.finish(cards, checkpoint, hardware, replay_seconds=seconds if "replay" in cards[0] else 0.0)
 
     def replay_path(self, checkpoint: Checkpoint) -> Path:
         return self.folder / "replay" / f"{checkpoint.card['task']}.jsonl"
@@ -113,19 +110,22 @@ class ModelRun(Run):
             checkpoint.path.unlink(missing_ok=True)
         started = time.monotonic()
         write_json_lines(self.replay_path(checkpoint), rows)
-        self.memory[f"replay_seconds of {checkpoint.card['task']}"] = round(time.monotonic() - started, 1)
+        self.memory["replay_seconds"][checkpoint.card["task"]] = round(time.monotonic() - started, 1)
         self.save_memory()
 
-    def load_replay(self, checkpoint: Checkpoint, wanted: int) -> list[Row]:
-        """Read the examples to replay, and report how many there are of each task."""
-        task, path = checkpoint.card["task"], self.replay_path(checkpoint)
+    def load_replay(self, checkpoint: Checkpoint) -> list[Row]:
+        path = self.replay_path(checkpoint)
         with cure("Delete it, and it will be made anew."):
             rows = read_json_lines(path)
             for number, row in enumerate(rows, start=1):
                 if not isinstance(row, dict) or not all(isinstance(row.get(key), str) for key in REPLAY_KEYS):
                     raise BadFile(f"{path}, example {number}: expected text under {', '.join(REPLAY_KEYS)}")
-        by_task = dict(sorted(Counter(row["task"] for row in rows).items()))
-        self.replayed[task] = {"replay": {"wanted": wanted, "kept": len(rows), "by_task": by_task}}
-        counts = "".join(f", {count} {name}" for name, count in by_task.items())
-        print(f"{task}: replaying {len(rows)} of {wanted} examples{counts}")
         return rows
+
+
+def count_replay(task: str, rows: list[Row], wanted: int) -> dict[str, Any]:
+    """Print how many examples are replayed of each earlier task, and return the same for the task's card."""
+    by_task = dict(sorted(Counter(row["task"] for row in rows).items()))
+    counts = "".join(f", {count} {name}" for name, count in by_task.items())
+    print(f"{task}: replaying {len(rows)} of {wanted} examples{counts}")
+    return {"wanted": wanted, "kept": len(rows), "by_task": by_task}
