@@ -215,8 +215,8 @@ TABLES = {
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    flags = report_flags(argv)
     with command():
+        flags = report_flags(argv)
         groups = group_runs([finished_results(path) for path in flags.runs])
         for title, table in TABLES.items():
             print(f"### {title}\n\n{markdown(table(groups))}\n")

@@ -12,6 +12,7 @@ from adapter import plugged_in, restore
 from data import Encoded, detokenize
 from evaluate import answer
 from gpt2 import load_gpt2
+from plumbing.adapter_run import weights_of
 from plumbing.pretrained import find
 from plumbing.process import keep_freed_memory
 from plumbing.stored import load_tensors
@@ -55,7 +56,8 @@ class Ours(Side):
             keep_freed_memory()  # as the commands do
         self.model = load_gpt2(model_place, CPU)
         tensors, self.card = load_tensors(adapter_path, "adapter")
-        adapters = restore(self.model, tensors, self.card["settings"]["widths"], self.card["settings"]["normalize"])
+        settings = self.card["settings"]
+        adapters = restore(self.model, weights_of(tensors), settings["widths"], settings["normalize"])
         self.plug = plugged_in(self.model, adapters.requires_grad_(True))
         self.plug.__enter__()  # for the life of the process
 

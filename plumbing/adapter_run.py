@@ -12,6 +12,12 @@ from plumbing.process import UserError
 from plumbing.run import Run
 from plumbing.stored import Card, load_tensors, save_tensors
 
+ROUTE = "route."  # starts the names of the tensors that are statistics for route.py, not weights
+
+
+def weights_of(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name: tensor for name, tensor in tensors.items() if not name.startswith(ROUTE)}
+
 
 class AdapterRun(Run):
     def __init__(self, folder: Path, data_dir: str | None = None) -> None:
@@ -28,7 +34,7 @@ class AdapterRun(Run):
         with cure(f"Restore it from a copy, delete it, or train it again with --redo {task}."):
             return load_tensors(self.weights_path(task), "adapter")
 
-    def load_adapter(self, task: str) -> tuple[dict[str, Tensor], Card]:
+    def load_file(self, task: str) -> tuple[dict[str, Tensor], Card]:
         self.require(task)
         tensors, card = self.read_adapter(task)
         self.check_backbone(task, card)
@@ -36,6 +42,16 @@ class AdapterRun(Run):
             path = self.weights_path(task)
             raise UserError(f"{path} was replaced while this command ran. Run it again to score the new file.")
         return tensors, card
+
+    def load_adapter(self, task: str) -> tuple[dict[str, Tensor], Card]:
+        tensors, card = self.load_file(task)
+        return weights_of(tensors), card
+
+    def route_statistics(self) -> dict[str, dict[str, Tensor]]:
+        return {
+            task: {name.removeprefix(ROUTE): t for name, t in self.load_file(task)[0].items() if name.startswith(ROUTE)}
+            for task in self.cards
+        }
 
     def read_card(self, task: str) -> Card:
         return self.read_adapter(task)[1]
@@ -46,6 +62,13 @@ class AdapterRun(Run):
     def unfinished(self, tasks: Sequence[str], redo: Sequence[str]) -> list[str]:
         return [task for task in tasks if task in redo or task not in self.learnt()]
 
-    def save_adapter(self, tensors: dict[str, Tensor], checkpoint: Checkpoint, hardware: dict[str, Any]) -> None:
+    def save_adapter(
+        self,
+        weights: dict[str, Tensor],
+        statistics: dict[str, Tensor],
+        checkpoint: Checkpoint,
+        hardware: dict[str, Any],
+    ) -> None:
+        tensors = weights | {ROUTE + name: tensor for name, tensor in statistics.items()}
         card = save_tensors(self.weights_path(checkpoint.card["task"]), "adapter", tensors, checkpoint.card)
         self.finish([card], checkpoint, hardware)

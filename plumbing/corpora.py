@@ -1,6 +1,5 @@
 """The built-in tasks: where their files come from, and what the paper scored on them."""
 
-import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +9,7 @@ from plumbing.download import download
 from plumbing.files import BadFile, cure, read_text, text_digest
 from plumbing.formats import Row, read_amazon, read_srl, read_sst, read_woz
 from plumbing.process import UserError, cache_home, warn
+from plumbing.splits import describe, hold_out
 
 SAMPLE_FOLDER = Path(__file__).resolve().parent.parent / "sample"
 
@@ -93,11 +93,6 @@ class CannotScore(UserError):
     """A task's data is not to be had, or its adapter no longer fits the code."""
 
 
-def is_held_out(row: Row) -> bool:
-    """True for one context in ten, by its text alone."""
-    return int(text_digest(ascii(row["context"])), 16) % 10 == 0
-
-
 def download_folder() -> Path:
     return cache_home() / "data"
 
@@ -121,7 +116,7 @@ class Source:
 
     def read(self, task: str, split: str) -> list[Row]:
         if task not in CORPORA:
-            raise CannotScore(f"There is data only for {', '.join(CORPORA)}.")
+            raise CannotScore(f"The run does not know its files. Give train.py or lamol.py --tasks {task}=FILE.")
         corpus, path = CORPORA[task], self.path(task, split)
         url, way_out = corpus.address + path.name, "Or use --sample, which works without it."
         if not path.is_file():
@@ -135,7 +130,7 @@ class Source:
         with cure("Restore it from the repository." if self.folder == SAMPLE_FOLDER else advice):
             rows = list(corpus.read(path))
             if "dev" not in corpus.files and split != "test":
-                rows = [row for row in rows if is_held_out(row) == (split == "dev")]
+                rows = hold_out(rows, ["dev"])[split]
             if not rows:
                 raise BadFile(f"{path} holds no examples for the {split} split")
             # In a folder that the user names, another file may be meant. In our own, it is damage.
@@ -154,5 +149,8 @@ class Source:
                 )
 
     def describe(self, task: str, split: str, examples: list[Any]) -> dict[str, Any]:
-        digest = text_digest(json.dumps(examples))
-        return {"origin": self.origin(task, split), "examples": len(examples), "sha256": digest}
+        return describe(self.origin(task, split), examples)
+
+    def grading(self, task: str) -> dict[str, Any]:
+        """Answers are never held to a set of labels: that would hide forgetting."""
+        return {"metrics": list(CORPORA[task].metrics), "labels": None}

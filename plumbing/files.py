@@ -70,14 +70,21 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def read_text(path: Path) -> str:
-    """UTF-8, or UTF-16 if a byte-order mark says so. The mark is dropped, and all lines end alike."""
-    with path.open("rb") as file:
-        encoding = "utf-16" if file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
+    """UTF-16 if a byte-order mark says so, or else UTF-8 or Windows-1252. All lines end alike."""
+    raw = path.read_bytes()
+    encoding = "utf-16" if raw[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
+    # Any character that is valid UTF-8 beyond ASCII rules Windows-1252 out, so that a damaged file is not misread.
+    if encoding != "utf-16" and not raw.isascii() and raw.decode(errors="ignore").isascii():
+        encoding = "cp1252"
     try:
-        return path.read_text(encoding=encoding)
+        text = raw.decode(encoding)
     except UnicodeDecodeError as error:
-        line = error.object[: error.start].count(b"\n") + 1
-        raise BadFile(f"{path}, line {line}: the text is not saved as UTF-8") from None
+        text = error.object[: error.start].decode(encoding) + "\0"
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    if (fault := text.find("\0")) >= 0:
+        line = text.count("\n", 0, fault) + 1
+        raise BadFile(f"{path}, line {line}: this is not text in UTF-8, UTF-16 or Windows-1252")
+    return text
 
 
 def read_json(path: Path) -> Any:
@@ -97,16 +104,19 @@ def read_json_lines(path: Path) -> list[Any]:
     return rows
 
 
+def json_line(value: Any, indent: int | None = None) -> bytes:
+    """Half an emoji, which JSON can hold and UTF-8 cannot, goes back to being an escape."""
+    return (json.dumps(value, indent=indent, ensure_ascii=False) + "\n").encode(errors="backslashreplace")
+
+
 def write_json(path: Path, value: Any) -> None:
     with atomic(path) as file:
-        file.write((json.dumps(value, indent=1, ensure_ascii=False) + "\n").encode())
+        file.write(json_line(value, indent=1))
 
 
 def write_json_lines(path: Path, rows: Iterable[Any]) -> None:
     with atomic(path) as file:
-        # Half an emoji, which JSON can hold and UTF-8 cannot, goes back to being an escape.
-        lines = (json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
-        file.writelines(line.encode(errors="backslashreplace") for line in lines)
+        file.writelines(map(json_line, rows))
 
 
 def text_digest(text: str) -> str:

@@ -7,8 +7,18 @@ import shlex
 import subprocess
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NoReturn
 
+from plumbing.columns import Columns, parse_columns
 from plumbing.corpora import CORPORA
+from plumbing.process import UserError
+from plumbing.task_names import parse_task, same_name
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """A program that calls us gets an exception, not an exit."""
+        raise UserError(f"{message}. See python {self.prog} --help")
 
 
 def bounded(kind: type, what: str, or_zero: bool = False) -> Callable[[str], float]:
@@ -27,10 +37,17 @@ count, number = bounded(int, "a whole number above 0"), bounded(float, "a number
 number_or_zero = bounded(float, "a number of 0 or more", or_zero=True)
 
 
-def add_shared_flags(parser: argparse.ArgumentParser) -> None:
+def columns(text: str) -> Columns:
+    try:
+        return parse_columns(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def add_shared_flags(parser: argparse.ArgumentParser, top_k: str = "1 for the fast recipe, 20 for the paper's") -> None:
     add = parser.add_argument
     add("--top-k", type=count, metavar="K", help="draw each token of an answer from the K likeliest; "
-        "1 is greedy (default: 1 for the fast recipe, 20 for the paper's)")  # fmt: skip
+        f"1 is greedy (default: {top_k})")  # fmt: skip
     add("--model", metavar="NAME_OR_FOLDER", help="the backbone: a name on Hugging Face, such as distilgpt2, "
         "or a folder (default: the run's, or gpt2)")  # fmt: skip
     add("--device", metavar="D", help="cpu, cuda, cuda:1, mps... (default: cuda if there is one, or cpu)")
@@ -41,9 +58,10 @@ DATA_DIR_HELP = "where the data sets are, or go (default: $LIFELONG_DATA, the ru
 
 def stream_parser(script: str, description: str, folder: str, redo_help: str) -> argparse.ArgumentParser:
     """The flags that train.py and lamol.py have in common."""
-    parser = argparse.ArgumentParser(script, description=description)
+    parser = Parser(script, description=description)
     add, data = parser.add_argument, parser.add_mutually_exclusive_group()
-    add("--tasks", nargs="+", required=True, choices=CORPORA, help="the tasks, in the order to learn them")
+    add("--tasks", nargs="+", required=True, metavar="TASK", help="the tasks, in the order to learn them: "
+        f"{', '.join(CORPORA)}, or your own as FILE, FOLDER, NAME=FILE or NAME=TRAIN,TEST")  # fmt: skip
     add("--out", type=Path, metavar="RUN", help="the run folder "
         f"(default: runs/{folder}[-paper][-sample][-limitN][-seedS])")  # fmt: skip
     data.add_argument("--data-dir", metavar="DIR", help=DATA_DIR_HELP)
@@ -57,14 +75,28 @@ def stream_parser(script: str, description: str, folder: str, redo_help: str) ->
     add("--split", choices=("dev", "test"), default="test", help="the split to score (default: test)")
     add("--redo", nargs="+", action="extend", default=[], metavar="TASK", help=redo_help)
     add_shared_flags(parser)
+    add = parser.add_argument_group("for your own tasks").add_argument
+    add("--columns", type=columns, default={}, metavar="ROLES", help="such as context=mr,answer=ref, or for a file "
+        "without a header context=1,question=2,answer=3 (default: by the columns' names)")  # fmt: skip
+    add("--labels", choices=("closed", "open"), help="whether an answer has to be one of those in the training "
+        "data (default: closed if few answers occur only once)")  # fmt: skip
+    add("--metric", choices=("em", "nf1"), help="the main metric (default: em for closed labels, or else nf1)")
+    add("--answer-tokens", type=count, metavar="N", help="the most tokens in an answer that is no label "
+        "(default: 8 more than the longest in the training data)")  # fmt: skip
     return parser
 
 
 def check_stream(parser: argparse.ArgumentParser, flags: argparse.Namespace, name: str) -> argparse.Namespace:
     """Refuse flags that make no sense together, and name the run folder if the user has not."""
+    parsed = [parse_task(word) for word in flags.tasks]
+    names = {word: task for word, (task, _) in zip(flags.tasks, parsed, strict=True)}
+    flags.tasks, flags.files = [task for task, _ in parsed], {task: files for task, files in parsed if files}
+    flags.redo = [names.get(word, word) for word in flags.redo]
     for task in flags.tasks:
-        if flags.tasks.count(task) > 1:
-            parser.error(f"--tasks names {task} twice; name each task once")
+        if sum(same_name(task, other) for other in flags.tasks) > 1:
+            parser.error(f"--tasks names {task} twice; name each task once, or tell them apart with NAME=FILE")
+    if set(flags.tasks) <= set(CORPORA) and any((flags.columns, flags.labels, flags.metric, flags.answer_tokens)):
+        parser.error("--columns, --labels, --metric and --answer-tokens are for your own tasks, and --tasks has none")
     for task in flags.redo:
         if task not in flags.tasks:
             parser.error(f"--redo {task} needs {task} among --tasks")
@@ -105,22 +137,59 @@ def lamol_flags(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def evaluate_flags(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser("evaluate.py", description="Score a run's tasks afresh.")
+    parser = Parser("evaluate.py", description="Score a run's tasks afresh.")
     add = parser.add_argument
     add("run", type=Path, metavar="RUN", help="a run folder")
     add("--tasks", nargs="+", default=[], metavar="TASK", help="the tasks to score (default: all that the run knows)")
     add("--split", choices=("dev", "test"), help="the split to score (default: that of the stored score, or test)")
+    add("--route", action="store_true", help="find each example's task, and show the confusion (default: name it)")
+    add("--context-only", action="store_true", help="route without the question, which can give the task away "
+        "(default: with it)")  # fmt: skip
     add("--data-dir", metavar="DIR", help=DATA_DIR_HELP)
     add_shared_flags(parser)
-    return parser.parse_args(argv)
+    flags = parser.parse_args(argv)
+    flags.route |= flags.context_only
+    return flags
+
+
+def ask_flags(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = Parser("ask.py", description="Answer one input, a file of them, or each line of standard input.")
+    add, inputs = parser.add_argument, parser.add_mutually_exclusive_group()
+    add("run", type=Path, metavar="RUN", help="a run folder")
+    add("--task", help="the task (default: found for each input)")
+    inputs.add_argument("--context", metavar="TEXT", help="one input (default: standard input, line by line)")
+    inputs.add_argument("--file", type=Path, metavar="INPUTS", help="inputs as CSV, TSV, JSON, JSON Lines or SQuAD")
+    add("--question", default="", metavar="TEXT", help="for inputs without one (default: the task's own, if any)")
+    add("--columns", type=columns, default={}, metavar="ROLES", help="those of --file, such as context=mr, or "
+        "without a header context=1,question=2 (default: by the columns' names)")  # fmt: skip
+    add("--out", type=Path, metavar="FILE", help="where --file's answers go, as JSON Lines (default: standard output)")
+    add_shared_flags(parser, top_k="1")
+    flags = parser.parse_args(argv)
+    if (flags.out or flags.columns) and not flags.file:
+        parser.error("--out and --columns need --file")
+    return flags
 
 
 def report_flags(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser("report.py", description="Print the paper's tables from runs, as Markdown.")
+    parser = Parser("report.py", description="Print the paper's tables from runs, as Markdown.")
     add = parser.add_argument
     add("runs", nargs="+", type=Path, metavar="RUN", help="run folders, or their results.json files")
     add("--plots", type=Path, metavar="DIR", help="draw plots into DIR; needs matplotlib (default: no plots)")
     return parser.parse_args(argv)
+
+
+def as_words(**flags: object) -> list[str]:
+    """batch_size=8, sample=True, widths=(4, 6) -> --batch-size=8 --sample --widths 4 6"""
+    words = []
+    for name, value in flags.items():
+        flag = "--" + name.replace("_", "-")
+        if isinstance(value, dict):
+            value = ",".join(f"{key}={part}" for key, part in value.items())
+        if isinstance(value, list | tuple):
+            words += [flag, *map(str, value)]
+        elif value is not None and value is not False:
+            words.append(flag if value is True else f"{flag}={value}")
+    return words
 
 
 def command_line(*words: object) -> str:

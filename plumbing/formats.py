@@ -1,39 +1,34 @@
 """The publishers' file formats, each read into rows of context, question and answers."""
 
-import csv
-import io
 import re
 from collections.abc import Iterator
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+from plumbing.columns import read_entries
 from plumbing.files import BadFile, read_json, read_text
 
 Row = dict[str, Any]
 STARS = ("very negative", "negative", "neutral", "positive", "very positive")
 
 
+def read_labelled(path: Path, question: str, answers: dict[str, str]) -> Iterator[Row]:
+    """Records of a `sentence` and its `label`. `answers` puts each label into words."""
+    for entry in read_entries(path, {"question": ""}, advice="Call them sentence and label")[1]:
+        label = " ".join(entry.answers).lower()
+        if label not in answers or not entry.context:
+            raise BadFile(f"{path}, {entry.record.place}: expected a sentence, and a label among {', '.join(answers)}")
+        yield {"context": entry.context, "question": question, "answers": (answers[label],)}
+
+
 def read_sst(path: Path) -> Iterator[Row]:
-    """CSV with the columns `label` (0 or 1) and `sentence`."""
-    text = read_text(path)
-    delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)  # spreadsheets differ; the header tells
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True)
-    rows = ([cell.strip() for cell in row] for row in reader if "".join(row).strip())
-    try:
-        header = [name.lower() for name in next(rows, [])]
-        if not {"label", "sentence"} <= set(header):
-            raise csv.Error("expected the header label,sentence")
-        for cells in rows:
-            row = dict(zip(header, cells, strict=False))
-            if any(cells[len(header) :]):
-                raise csv.Error("too many cells; a sentence with a comma needs double quotes around it")
-            if row.get("label") not in ("0", "1") or not row.get("sentence"):
-                raise csv.Error("expected a label of 0 or 1, and a sentence")
-            answer = "positive" if row["label"] == "1" else "negative"
-            yield {"context": row["sentence"], "question": "Is this review negative or positive?", "answers": (answer,)}
-    except csv.Error as error:
-        raise BadFile(f"{path}, line {max(reader.line_num, 1)}: {error}") from None
+    return read_labelled(path, "Is this review negative or positive?", {"0": "negative", "1": "positive"})
+
+
+def read_amazon(path: Path) -> Iterator[Row]:
+    question = f"Is this sentence {', '.join(STARS[:-1])}, or {STARS[-1]}?"
+    return read_labelled(path, question, {stars: stars for stars in STARS})
 
 
 def untokenize(text: str) -> str:
@@ -120,16 +115,3 @@ def read_woz(path: Path) -> Iterator[Row]:
         raise BadFile(f"{path}, {place}: the field {error} is missing") from None
     except (TypeError, ValueError, AttributeError, OverflowError) as error:
         raise BadFile(f"{path}, {place}: not laid out as WOZ 2.0's dialogues are ({error})") from None
-
-
-def read_amazon(path: Path) -> Iterator[Row]:
-    """A JSON list of reviews, each with its `sentence`, and its stars in words as its `label`."""
-    reviews, question = read_json(path), f"Is this sentence {', '.join(STARS[:-1])}, or {STARS[-1]}?"
-    if not isinstance(reviews, list):
-        raise BadFile(f"{path}, at the top: expected a list of reviews")
-    for number, review in enumerate(reviews, start=1):
-        fields = {key.strip().lower(): value for key, value in review.items()} if isinstance(review, dict) else {}
-        label, sentence = str(fields.get("label")).strip().lower(), fields.get("sentence")
-        if label not in STARS or not isinstance(sentence, str) or not sentence.strip():
-            raise BadFile(f"{path}, review {number}: expected a sentence, and a label among {', '.join(STARS)}")
-        yield {"context": sentence.strip(), "question": question, "answers": (label,)}

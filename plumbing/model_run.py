@@ -66,6 +66,9 @@ class ModelRun(Run):
             raise UserError(f"{self.folder} has learnt its tasks all at once, so it cannot add {new[0]}. {way_out}")
         return new
 
+    def route_statistics(self) -> dict[str, dict[str, Tensor]]:
+        raise UserError(f"{self.folder} has one model for all tasks, so there is nothing to route. Leave out --route.")
+
     def take_stock(self, redo: Sequence[str]) -> None:
         vars(self).pop("stored_cards", None)  # they were read before the folder was ours
         super().take_stock(redo=())
@@ -79,7 +82,7 @@ class ModelRun(Run):
 
     def restore(self, model: nn.Module) -> None:
         """Give the model the run's weights, if it has any yet."""
-        if self.tasks:
+        if self.learnt():
             model.load_state_dict(read_model(self.folder)[0])
 
     def stage_checkpoint(self, cards: list[Card], redo: Sequence[str]) -> Checkpoint:

@@ -9,15 +9,20 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from plumbing.checkpoint import Checkpoint
-from plumbing.corpora import SAMPLE_FOLDER, Source, download_folder
+from plumbing.corpora import CORPORA, SAMPLE_FOLDER, Source, download_folder
 from plumbing.files import BadFile, cure, locked, read_json_lines, text_digest, write_json, write_json_lines
 from plumbing.formats import Row
+from plumbing.own_tasks import OwnSource
 from plumbing.pretrained import is_folder
 from plumbing.process import UserError, release_freed_memory, say
 from plumbing.results import Results
 from plumbing.stored import Card, differences, read_record
+from plumbing.task_names import same_name
 
+AnySource = Source | OwnSource
 KNOWN_BACKBONES = {
     "2d363cd98ff766563a961a0ae55fdd9d78ae93ca4a53cefd1cb4b6c6370cc9c0": "gpt2",
     "9fe2bdf96b1b0d6fed95c232e33ece67e0629476b3dd3eff68b42d5c6cf490de": "distilgpt2",
@@ -41,6 +46,7 @@ class Run(ABC):
         self.folder, self.data_dir = folder, data_dir or os.environ.get("LIFELONG_DATA")
         self.method = method
         self.memory = read_record(folder / "run.json", method, {"model": "", "data": {}, "command": "", "trained": []})
+        self.own = {task: OwnSource(**where) for task, where in self.memory["data"].items() if isinstance(where, dict)}
         self.cards: dict[str, Card] = {}
         self.remarks: dict[str, str] = {}  # by task, what else a reader of its score has to know
 
@@ -57,6 +63,12 @@ class Run(ABC):
     @abstractmethod
     def how_to_retrain(self, task: str) -> str: ...
 
+    @abstractmethod
+    def unfinished(self, tasks: Sequence[str], redo: Sequence[str]) -> list[str]: ...
+
+    @abstractmethod
+    def route_statistics(self) -> dict[str, dict[str, Tensor]]: ...
+
     def model_place(self, flag: str | None) -> str:
         """Where the backbone is: where --model says, or else where this run last found it."""
         if flag:
@@ -66,8 +78,10 @@ class Run(ABC):
             self.memory["model"] = names[0] if names and names[0] in KNOWN_BACKBONES.values() else "gpt2"
         return self.memory["model"]
 
-    def source(self, task: str, sample: bool, may_download: bool = True) -> Source:
+    def source(self, task: str, sample: bool, may_download: bool = True) -> AnySource:
         """Where a task's data is: where the user says, or else where this run last found it."""
+        if task in self.own:
+            return self.own[task]
         if sample:
             return Source(SAMPLE_FOLDER, may_download=False)
         remembered = self.memory["data"].get(task)
@@ -77,11 +91,52 @@ class Run(ABC):
             self.memory["data"][task] = str(folder)
         return Source(folder, may_download)
 
-    def left_to_redo(self, flags: Namespace) -> list[str]:
-        """--redo's tasks, less those that this very command trained before it was stopped."""
+    def is_own(self, task: str) -> bool:
+        return task not in CORPORA
+
+    def overrides(self, task: str, flags: Namespace) -> dict[str, Any]:
+        """The flags that are for users' own tasks alone."""
+        return {name: getattr(flags, name) for name in ("labels", "metric", "answer_tokens") if self.is_own(task)}
+
+    def accept(self, flags: Namespace) -> None:
+        """Find and read the data of a command's tasks, so that a fault shows before the model is even loaded."""
         if self.memory["command"] != (command := text_digest(repr(flags))):
             self.memory |= {"command": command, "trained": []}
-        return [task for task in flags.redo if task not in self.memory["trained"]]
+        # What this very command trained before it was stopped is not redone once more.
+        flags.redo = [task for task in flags.redo if task not in self.memory["trained"]]
+        for task in filter(self.is_own, flags.tasks):
+            self.accept_own(task, flags)
+        for task in self.unfinished(flags.tasks, flags.redo):
+            self.source(task, flags.sample).check(task, "train", flags.split)
+
+    def accept_own(self, task: str, flags: Namespace) -> None:
+        for other in [*self.learnt(), *(path.stem for path in self.folder.glob("checkpoints/*.safetensors"))]:
+            if other != task and same_name(other, task):
+                raise UserError(f"{self.folder} has a task {other}, so none can be called {task}. Use NAME=FILE.")
+        finished, before = task in self.learnt() and task not in flags.redo, self.own.get(task)
+        if not (files := flags.files.get(task) or (before and before.files)):
+            if finished:
+                return
+            raise UserError(
+                f"{task!r} is no file, no task whose files {self.folder} knows, and none of {', '.join(CORPORA)}. "
+                "Check the spelling, or use NAME=FILE."
+            )
+        columns = flags.columns or (before.columns if before and (finished or files == before.files) else {})
+        if finished and before and files == before.files:  # --columns may be meant for another of the tasks
+            columns = before.columns
+        self.own[task] = source = OwnSource(files, columns, flags.labels, flags.metric)
+        moved = finished and (not before or files["train"] != before.files["train"])
+        if moved and source.fingerprint() != self.read_card(task).get("fingerprint"):
+            raise UserError(
+                f"{self.folder} has learnt a task {task} from other data than {files['train']}. "
+                f"Give the new one another name with NAME=FILE, or to replace the old, {self.how_to_retrain(task)}."
+            )
+        self.memory["data"][task] = {"files": files, "columns": columns}
+
+    def read_cards(self, backbone: str) -> None:
+        """All that answering needs. Unlike open(), it writes nothing, so it works while another command trains."""
+        self.backbone = backbone
+        self.cards = {task: self.check_backbone(task, self.read_card(task)) for task in self.learnt()}
 
     @contextmanager
     def open(self, backbone: str, redo: Sequence[str] = ()) -> Iterator[None]:
@@ -143,6 +198,7 @@ class Run(ABC):
     ) -> Card:
         """All that decides what a task's training gives, as it will read back from a file."""
         settings = {name: getattr(flags, name) for name in ("recipe", "sample", "limit", "seed")} | recipe
+        settings |= self.overrides(task, flags) | {"sample": flags.sample and not self.is_own(task)}
         backbone = {"backbone": backbone_name(self.backbone), "backbone_sha256": self.backbone}
         return json.loads(
             json.dumps({"task": task, "settings": settings, "trained_on": trained_on, "code": code} | backbone)
@@ -189,14 +245,18 @@ class Run(ABC):
             remark = f". It was {self.remarks[task]}"
         print(f"{task}: already learnt, so skipped{remark}")
 
-    def predictions_path(self, task: str, split: str, top_k: int = 1) -> Path:
-        marks = ([] if split == "test" else [split]) + ([] if top_k == 1 else [f"top{top_k}"])
+    def predictions_path(self, task: str, split: str, top_k: int = 1, *more: str) -> Path:
+        marks = [split] * (split != "test") + [f"top{top_k}"] * (top_k > 1) + list(more)
         return self.folder / "predictions" / f"{'+'.join([task, *marks])}.jsonl"
 
-    def save_predictions(self, task: str, split: str, top_k: int, examples: Iterable[Row], texts: list[str]) -> None:
+    def save_predictions(
+        self, task: str, split: str, top_k: int, examples: Iterable[Row], texts: list[str], routing: Row | None = None
+    ) -> None:
+        if routing:
+            examples = (example | {"task": chosen} for example, chosen in zip(examples, routing["to"], strict=True))
         rows = ({key: value for key, value in example.items() if value is not None} for example in examples)
         lines = (row | {"prediction": text} for row, text in zip(rows, texts, strict=True))
-        write_json_lines(self.predictions_path(task, split, top_k), lines)
+        write_json_lines(self.predictions_path(task, split, top_k, *[routing["mark"]] if routing else []), lines)
 
     def probe(self, task: str) -> tuple[list[Row], list[str]]:
         """The examples to ask again after later tasks, and their first answers. Empty if none are kept."""

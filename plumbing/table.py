@@ -1,11 +1,12 @@
 """The table of scores that each command ends with."""
 
 from statistics import mean
+from typing import Any
 
 from plumbing.corpora import CORPORA
 from plumbing.flags import command_line
 from plumbing.process import clock
-from plumbing.results import CARRIED_OVER, Results
+from plumbing.results import CARRIED_OVER, Results, Score
 from plumbing.run import Run
 
 
@@ -22,10 +23,25 @@ def caveats(results: Results, task: str) -> dict[str, str]:
     return dict(reason for reason, holds in reasons.items() if holds)
 
 
+def majority(scoring: dict[str, Any]) -> str:
+    return f"the majority baseline, always the commonest label, has an em of {scoring['majority']:.2f}"
+
+
+def aligned(rows: list[list[str]], sides: str) -> list[str]:
+    """Columns that are empty below their heading are left out."""
+    columns = [
+        [f"{cell:{side}{max(map(len, column))}}" for cell in column]
+        for column, side in zip(zip(*rows, strict=True), sides, strict=True)
+        if any(column[1:])
+    ]
+    return ["  ".join(cells).rstrip() for cells in zip(*columns, strict=True)]
+
+
 def score_line(results: Results, task: str) -> str:
     scoring = results["scoring"][task]
     scores = ", ".join(f"{metric} {score:.2f}" for metric, score in results["scores"][task].items())
-    return f"{task}: {scores} on {scoring['examples']:,} {scoring['split']} examples"
+    baseline = f"; {majority(scoring)}" if "majority" in scoring else ""
+    return f"{task}: {scores} on {scoring['examples']:,} {scoring['split']} examples{baseline}"
 
 
 def score_table(results: Results, remarks: dict[str, str]) -> str:
@@ -39,7 +55,7 @@ def score_table(results: Results, remarks: dict[str, str]) -> str:
             continue
         scoring, seconds = results["scoring"][task], results["times"][task].get("train_seconds")
         reasons = list(caveats(results, task).values())
-        paper = None if reasons else CORPORA[task].paper_scores.get(results["method"])
+        paper = None if reasons or task not in CORPORA else CORPORA[task].paper_scores.get(results["method"])
         papers += [paper] if paper else []
         status = scoring["status"] if task in results.measured_now else CARRIED_OVER
         tail = [f"{paper:.2f}" if paper else "", "" if seconds is None else clock(seconds), status]
@@ -48,21 +64,32 @@ def score_table(results: Results, remarks: dict[str, str]) -> str:
             rows.append(["" if index else task, metric, f"{score:.2f}", interval, *([""] * 3 if index else tail)])
         ours.append(next(iter(results["scores"][task].values())))
         reasons += [f"answers drawn with top-k {scoring['top_k']}"] if scoring["top_k"] > 1 else []
+        reasons += [majority(scoring)] if "majority" in scoring else []
         for note in reasons + ([remarks[task]] if task in remarks else []):
             notes.setdefault(note, []).append(task)
     if len(ours) > 1:
         paper_mean = f"{mean(papers):.2f}" if len(papers) == len(ours) else ""
         rows.append(["mean", "", f"{mean(ours):.2f}", "", paper_mean, "", ""])
-    columns = [
-        [f"{cell:{align}{max(map(len, column))}}" for cell in column]
-        for column, align in zip(zip(*rows, strict=True), "<<>>>><", strict=True)
-        if any(column[1:])
-    ]
-    lines = ["  ".join(cells).rstrip() for cells in zip(*columns, strict=True)]
+    lines = aligned(rows, "<<>>>><")
     return "\n".join(["", *lines, "", *(f"{', '.join(tasks)}: {note}." for note, tasks in notes.items())])
+
+
+def routing_table(tasks: list[str], scores: dict[str, Score]) -> str:
+    """The confusion between tasks: where the examples of each were sent."""
+    sent = {task: score["routing"]["to"] for task, score in scores.items()}
+    right = {task: 100 * chosen.count(task) / len(chosen) for task, chosen in sent.items()}
+    rows = [["from \\ to", *tasks, "right"]]
+    rows += [[task, *(f"{sent[task].count(other):,}" for other in tasks), f"{right[task]:.2f}%"] for task in sent]
+    rows += [["mean", *[""] * len(tasks), f"{mean(right.values()):.2f}%"]]
+    routing = sum(score["routing"]["seconds"] for score in scores.values())
+    answering = sum(score["seconds"] for score in scores.values()) - routing
+    times = f"Routing took {routing:.1f} s, and answering {max(answering, 0):.1f} s."
+    return "\n".join(["\n", *aligned(rows, "<" + ">" * (len(tasks) + 1)), "", times])
 
 
 def print_ending(run: Run) -> None:
     print(score_table(run.results, run.remarks))
     print(f"The run is in {run.folder}")
-    print(f"Next, score every task afresh: {command_line('evaluate.py', run.folder)}")
+    given = ["--context", "TEXT"] + ["--question", "TEXT"] * run.cards[run.tasks[-1]]["needs_question"]
+    print(f"Next, ask it: {command_line('ask.py', run.folder, '--task', run.tasks[-1], *given)}")
+    print(f"Or score every task afresh: {command_line('evaluate.py', run.folder)}")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import CPU, write_tiny_model
+from helpers import CPU, ROOT, write_tiny_model
 
 import lamol
 import train
@@ -50,6 +50,13 @@ def real_data():
     if not os.environ.get("LIFELONG_DATA"):
         pytest.skip("set LIFELONG_DATA to a folder with the real data sets")
     return Source(Path(os.environ["LIFELONG_DATA"]).resolve(), may_download=False)
+
+
+@pytest.fixture(scope="session")
+def real_cases():
+    if not os.environ.get("LIFELONG_CASES"):
+        pytest.skip("set LIFELONG_CASES to a folder with banking77, ag-news, e2e and xquad")
+    return (ROOT / os.environ["LIFELONG_CASES"]).resolve()
 
 
 @pytest.fixture(scope="session", params=["gpt2", "distilgpt2"])

@@ -48,7 +48,7 @@ def test_the_targets_are_the_answers_and_one_eos_each(model):
 def test_a_long_context_is_cut_and_counted(model, capsys, length, question_first):
     examples = [Example("x" * (length - 1), "what is it?", ("many letters",)), Example("short", "what?", ("no",))]
     assert len(tokenize(model, examples[0].context)) == length
-    limit = answer_limit(model, examples)
+    limit = answer_limit(model, ["many letters", "no"])
     long, _ = encoded = encode(model, examples, limit, question_first)
     assert "1 of 2 contexts" in capsys.readouterr().err
     assert len(long.prompt) + limit == 1024

@@ -78,7 +78,7 @@ def test_seeds_and_tasks_each_give_other_weights(teach):
 @pytest.mark.parametrize(("task", "trained_blocks"), [("srl", "01"), ("sst", "1")])
 def test_adapters_leave_zero_in_the_trained_blocks_alone(teach, task, trained_blocks):
     tensors = read_tensors(teach(task) / f"adapters/{task}.safetensors")[0]
-    moved = {name: bool(tensor.any()) for name, tensor in tensors.items() if not name.endswith("down.weight")}
+    moved = {name: bool(tensor.any()) for name, tensor in tensors.items() if name.endswith(("up.weight", "bias"))}
     assert moved == {name: name.split(".")[1] in trained_blocks for name in moved}
 
 
@@ -238,7 +238,7 @@ def test_similar_names_keep_their_own_tensors_and_logits(model, tmp_path):
             with plugged_in(model, adapters):
                 logits[task] = model(batch)
             card = run.card(task, train_flags(["--tasks", "sst"]), {"widths": (4, 6), "normalize": True}, {}, "")
-            run.save_adapter(adapters.state_dict(), run.checkpoint(card, redo=False), {})
+            run.save_adapter(adapters.state_dict(), {}, run.checkpoint(card, redo=False), {})
             assert read_tensors(run.weights_path(task))[0].keys() == adapters.state_dict().keys()
         assert run.learnt() == ["a", "a_v2", "woz.en"]
         for task in logits:

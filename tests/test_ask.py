@@ -1,0 +1,182 @@
+"""Routing, ask.py and the Python API."""
+
+import io
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+from helpers import ROOT, results, stored_bytes, write_tickets
+from torch.testing import assert_close
+
+import api
+import ask
+import evaluate
+import route
+from data import Example, tokenize
+from gpt2 import pack
+from plumbing.devices import ON_CPU
+from plumbing.files import locked, read_json_lines
+
+SST_QUESTION = "Is this review negative or positive?"
+
+
+@pytest.fixture(scope="module")
+def learnt(tmp_path_factory, tiny_folder):
+    """A run of sst, srl and a user's tickets."""
+    folder = tmp_path_factory.mktemp("learnt")
+    flags = {"model": tiny_folder, "device": "cpu", "sample": True, "limit": 40, "epochs": 2, "widths": (4, 6)}
+    scores = api.learn(folder / "run", "sst", "srl", write_tickets(folder / "tickets.csv"), lr=0.01, **flags)
+    assert scores == results(folder / "run")["scores"]
+    return folder / "run"
+
+
+@pytest.fixture
+def run_ask(learnt, capsys, monkeypatch):
+    def run(*words, stdin=b"", folder=learnt):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin), encoding="utf-8"))
+        ask.main([str(word) for word in (folder, "--device", "cpu", *words)])
+        return capsys.readouterr()
+
+    return run
+
+
+def scored(run, task, n=4):
+    return read_json_lines(run / f"predictions/{task}.jsonl")[:n]
+
+
+@pytest.mark.parametrize("cells", [10_000, 70])
+def test_packed_features_equal_those_of_one_text_at_a_time(model, monkeypatch, cells):
+    monkeypatch.setattr(ON_CPU, "batch_cells", cells)
+    texts, states = ["x" * 200, "a", "one text", "one other", "a"], []
+    model.h[0].register_forward_hook(lambda _module, _inputs, output: states.append(output[1:].mean(0)))
+    for text in texts:
+        model(pack([[model.eos, *tokenize(model, text)[:64]]], [1], model.device))
+    assert_close(torch.stack(states), route.features(model, texts), atol=1e-5, rtol=1e-4)
+
+
+def test_the_distance_is_mahalanobis_and_the_order_of_tasks_does_not_matter(model):
+    texts = {"digits": [str(i * 7919) for i in range(30)], "words": [f"the {'ab' * i} is in" for i in range(30)]}
+    stats = {task: route.statistics(model, [Example(t, "", ()) for t in some]) for task, some in texts.items()}
+    x = {task: route.features(model, some).double() for task, some in texts.items()}
+    pooled = sum(torch.cov(rows.T, correction=0) for rows in x.values()) / 2
+    shrunk = (1 - route.SHRINKAGE) * pooled + route.SHRINKAGE * pooled.trace() / 32 * torch.eye(32)
+    gap = route.features(model, ["31415"])[0] - x["digits"].mean(0)
+    examples = [Example("31415", "", ()), Example("the ab is on", "", ())]
+    first, second = choices = route.Router(model, stats)(examples)
+    assert first == ("digits", pytest.approx(float(gap @ shrunk.inverse() @ gap) ** 0.5, rel=1e-3))
+    assert second[0] == "words" and route.Router(model, dict(reversed(stats.items())))(examples) == choices
+
+
+def test_tasks_of_one_example_each_can_be_routed(model):
+    stats = {text: route.statistics(model, [Example(text, "q", ())]) for text in ("a", "b")}
+    assert [task for task, _ in route.Router(model, stats)([Example("b", "q", ()), Example("a", "", ())])] == ["b", "a"]
+
+
+@pytest.mark.parametrize(("flag", "mark"), [("--route", "route"), ("--context-only", "route-context")])
+def test_evaluate_routes_and_shows_the_confusion(learnt, capsys, flag, mark):
+    before = results(learnt)
+    evaluate.main([str(learnt), "--device", "cpu", flag])
+    confusion = capsys.readouterr().out.partition("from \\ to")[2].splitlines()
+    for line, task in zip(confusion[1:], before["tasks"], strict=False):
+        routed = read_json_lines(learnt / f"predictions/{task}+{mark}.jsonl")
+        counts = [sum(row["task"] == other for row in routed) for other in before["tasks"]]
+        assert line.split()[:4] == [task, *map(str, counts)]
+        if flag == "--route" or task == "tickets":  # a tiny random model needs a question to tell sst from srl
+            assert counts[before["tasks"].index(task)] > 0.9 * len(routed)
+        for row, named in zip(routed, scored(learnt, task, None), strict=True):
+            assert row["task"] != task or row["prediction"] == named["prediction"]
+    assert len(confusion) > 4 and results(learnt) == before
+
+
+def test_one_input_gets_the_tasks_own_question_and_the_scored_answer(run_ask, learnt):
+    for row in scored(learnt, "sst"):
+        assert run_ask("--task", "sst", "--context", row["context"]).out == row["prediction"] + "\n"
+    [row] = scored(learnt, "srl", 1)
+    out, err = run_ask("--context", row["context"], "--question", row["question"])
+    assert out == row["prediction"] + "\n" and "task: srl, at a distance of" in err
+
+
+def test_standard_input_gives_a_line_for_each_line(run_ask, learnt):
+    a, b = scored(learnt, "tickets", 2)
+    out, err = run_ask(stdin=f"\ufeff{a['context']}\r\n\r\n{b['context']}".encode())
+    assert out.split("\n") == [a["prediction"], "", b["prediction"], ""] and err.count("task: tickets") == 2
+
+
+def test_a_line_is_answered_before_the_next_is_typed(learnt):
+    words = [sys.executable, ROOT / "ask.py", learnt, "--device", "cpu", "--task", "tickets"]
+    with subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1) as process:
+        for row in scored(learnt, "tickets", 2):
+            process.stdin.write(row["context"] + "\n")
+            assert process.stdout.readline() == row["prediction"] + "\n"
+    assert process.returncode == 0
+
+
+def test_a_file_of_mixed_tasks_is_answered_in_order_with_one_batch_a_task(run_ask, learnt, tmp_path, monkeypatch):
+    tasks = ["sst", "tickets", "srl"]
+    expected = [row for rows in zip(*(scored(learnt, task) for task in tasks), strict=True) for row in rows]
+    rows = [row | {"task": n, "input_task": [n], "note": "=1+1 \u2028 \ud83d"} for n, row in enumerate(expected)]
+    (tmp_path / "in").write_text(json.dumps([*rows, {"context": " "}]), encoding="utf-8")
+    batches, generate = [], evaluate.generate
+    monkeypatch.setattr(
+        evaluate, "generate", lambda m, some, *rest: batches.append(len(some)) or generate(m, some, *rest)
+    )
+    err = run_ask("--file", tmp_path / "in", "--out", tmp_path / "out").err
+    *found, empty = read_json_lines(tmp_path / "out")
+    assert batches == [4, 4, 4] and [row["task"] for row in found] == tasks * 4
+    for row, given in zip(found, rows, strict=True):
+        kept = {"input_input_task": given["task"], "input_prediction": given["prediction"]}
+        assert row == given | kept | {"task": row["task"], "distance": row["distance"]}
+    assert empty == {"context": " ", "task": None, "prediction": None} and "the first at item 13" in err
+    assert run_ask("--file", tmp_path / "in").out == (tmp_path / "out").read_text(encoding="utf-8")
+
+
+def test_lamol_answers_without_a_task_where_it_has_a_question(study, run_ask, refused, capsys):
+    run = study("sst srl woz", "--lr", 0.01)
+    loaded = api.load_run(run, device="cpu")
+    for task in loaded.tasks:
+        rows = scored(run, task)
+        replies = api.answer(loaded, [(row["context"], row["question"]) for row in rows])
+        assert replies == [(row["prediction"], task, None) for row in rows]
+    assert "by their questions" in refused(run_ask, "--context", "a film", folder=run)
+    assert "nothing to route" in refused(evaluate.main, [str(run), "--route", "--device", "cpu"])
+
+
+def test_lamol_answers_even_where_no_one_task_fits(study, tmp_path):
+    words = f"a={write_tickets(tmp_path / 'a.csv')} b={tmp_path / 'a.csv'}"
+    [reply] = api.answer(api.load_run(study(words), device="cpu"), ["a text"])
+    assert reply.task is None and isinstance(reply.prediction, str)
+
+
+def test_asking_writes_nothing_and_works_while_the_run_is_in_use(run_ask, learnt):
+    before = stored_bytes(learnt), results(learnt)
+    with locked(learnt):
+        assert run_ask("--task", "sst", "--context", "fine").out
+    assert (stored_bytes(learnt), results(learnt)) == before
+
+
+def test_bad_requests_are_refused(run_ask, refused, learnt, tmp_path):
+    inputs = learnt.parent / "tickets.csv"
+    assert "srl needs a question" in refused(run_ask, "--task", "srl", "--context", "It rains.")
+    assert "the input is empty" in refused(run_ask, "--context", " ")
+    assert "Its tasks are srl, sst, tickets" in refused(run_ask, "--task", "woz")
+    assert "line 2: this is not UTF-8" in refused(run_ask, stdin=b"fine\ncaf\xe9\n")
+    assert "would replace the inputs" in refused(run_ask, "--file", inputs, "--out", inputs)
+    assert "no column for the context" in refused(run_ask, "--file", inputs, "--columns", "context=mr")
+    assert "No row" in refused(run_ask, "--file", inputs, "--task", "srl")
+    assert "There is no file" in refused(run_ask, "--file", tmp_path / "none")
+    assert "holds no finished task" in refused(run_ask, folder=tmp_path)
+
+
+def test_the_api_does_what_the_commands_do_and_raises_where_they_exit(teach, tiny_folder, tmp_path):
+    api.learn(tmp_path / "api", "sst", model=tiny_folder, device="cpu", sample=True, limit=12, epochs=2, widths=(4, 6))
+    assert stored_bytes(tmp_path / "api") == stored_bytes(teach("sst"))
+    loaded, [row] = api.load_run(tmp_path / "api", device="cpu"), scored(tmp_path / "api", "sst", 1)
+    replies = api.answer(loaded, [row["context"], (row["context"], SST_QUESTION), ""], task="sst")
+    assert replies == [(row["prediction"], "sst", None)] * 2 + [(None, None, None)] and api.answer(loaded, []) == []
+    with pytest.raises(api.UserError, match="whole number above 0"):
+        api.learn(tmp_path / "api", "sst", epochs=0)
+    with pytest.raises(TypeError, match="is a list"):
+        api.answer(loaded, "one text")

@@ -1,0 +1,190 @@
+"""Users' files, however they were saved, give the same examples; what is broken or unclear is refused by its place."""
+
+import csv
+import io
+import json
+import random
+
+import pytest
+
+from plumbing import records
+from plumbing.columns import parse_columns, read_entries
+from plumbing.files import BadFile
+
+ROWS = [("Café, “open”; 5 €", "yes"), ('He said "no"', "no"), ("two\nlines", "yes"), ("007", "no")]
+OBJECTS = [{"text": text, "label": label} for text, label in ROWS]
+
+
+def table(rows, delimiter=",", **options):
+    csv.writer(text := io.StringIO(), delimiter=delimiter, lineterminator="\n", **options).writerows(rows)
+    return text.getvalue()
+
+
+CSV = table([("text", "label"), *ROWS])
+SAME_FILES = {
+    "csv": CSV,
+    "semicolons": table([("text", "label"), *ROWS], ";"),
+    "tsv": table([("label", "text"), *(row[::-1] for row in ROWS)], "\t"),
+    "pipes": table([("input", "output"), *ROWS], "|"),
+    "all quoted": table([("Sentence", "CATEGORY"), *ROWS], quoting=csv.QUOTE_ALL),
+    "padded header": CSV.replace("text,label", " Text\u00a0, Label "),
+    "titles": 'sep=,\n"Tickets, 2026\n\nText\n' + CSV,
+    "blank rows": "\n" + CSV.replace("\n007", "\n\n,\n  \n007") + ",\n\n",
+    "no last line end": CSV.rstrip(),
+    "an index and empty columns": table([("", "text", "label", "", ""), *((1, *row, "", "") for row in ROWS)]),
+    "joined files": table([("text", "label"), *ROWS[:2], ("\ufefftext", "label"), *ROWS[2:]]),
+    "json": json.dumps(OBJECTS, ensure_ascii=False),
+    "wrapped json": json.dumps({"version": 1, "rows": OBJECTS}, indent=2),
+    "json lines": "\n\n".join(json.dumps(item, ensure_ascii=False) for item in OBJECTS),
+    "keys in any case": json.dumps([{"TEXT ": ROWS[0][0], "Label": "yes"}, *OBJECTS[1:]]),
+}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def entries(content, columns="", **options):
+        path = tmp_path / "file.dat"  # the extension says nothing
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        found = read_entries(path, parse_columns(columns) if columns else {}, **options)[1]
+        return [(entry.context, *filter(None, [entry.question]), *entry.answers) for entry in found]
+
+    return entries
+
+
+@pytest.mark.parametrize("name", SAME_FILES)
+def test_a_file_gives_the_same_examples_however_it_is_saved(read, name):
+    for encoding in ("utf-8", "utf-8-sig", "utf-16", "cp1252"):
+        for line_end in ("\n", "\r\n", "\r"):
+            assert read(SAME_FILES[name].replace("\n", line_end).encode(encoding, errors="ignore")) == ROWS
+
+
+@pytest.mark.parametrize("delimiter", ",;\t|")
+def test_whatever_the_csv_module_writes_comes_back(read, delimiter):
+    rng = random.Random(0)
+    for _ in range(100):
+        texts = ["".join(rng.choices('ab ,;|"\n\u2028é', k=rng.randint(0, 6))) for _ in range(8)]
+        rows = [(f"{a}x".strip(), f"y{b}".strip()) for a, b in zip(texts[::2], texts[1::2], strict=True)]
+        assert read(table([("text", "label"), *rows], delimiter)) == rows
+
+
+def test_no_damage_to_a_file_gives_anything_but_examples_or_a_refusal(read):
+    rng, outcomes = random.Random(0), set()
+    for _ in range(600):
+        raw = bytearray(rng.choice(list(SAME_FILES.values())).encode())
+        for _ in range(rng.randint(1, 3)):
+            start = rng.randrange(len(raw) + 1)
+            raw[start : start + rng.choice([0, 1, 5, 500])] = rng.choices(b'",\t\n\r{}[]\0\xff ', k=rng.randint(0, 2))
+        try:
+            outcomes.add(type(read(bytes(raw), rng.choice(["", "", "context=1,answer=2", "context=1"]))))
+        except BadFile as error:
+            assert "file.dat, " in str(error)
+            outcomes.add(BadFile)
+    assert outcomes == {list, BadFile}
+
+
+def test_stray_quotes_in_a_tsv_are_text(read):
+    rows = [('"Opens a quote', "a"), ("plain", "b"), ('closes it"', "a"), ('"Whole"', "b"), ('5" nail', "a")]
+    assert read("text\tlabel\n" + "".join(f"{text}\t{label}\n" for text, label in rows)) == rows
+
+
+@pytest.mark.parametrize(
+    ("content", "labels"),
+    [
+        ('[{"text": "a", "label": 0}, {"text": "b", "label": 1.0}]', ["0", "1"]),
+        ("text,label\na,0.0\nb,1.0\n", ["0", "1"]),
+        ("text,label\na,007\nb,3.10\n", ["007", "3.10"]),
+        ("text,label\na,1.0\nb,beta\n", ["1.0", "beta"]),
+        ('{"text": "a", "label": false}\n{"text": "b", "label": true}', ["false", "true"]),
+        ("text,label\na,FALSE\nb,True\n", ["false", "true"]),
+        ("text,label\na,None\nb,NA\n", ["None", "NA"]),
+    ],
+)
+def test_numbers_and_truth_values_are_labels(read, content, labels):
+    assert [label for _, label in read(content)] == labels
+
+
+def test_squad_in_its_three_shapes(read):
+    qas = [
+        {"id": "1", "question": "Who?", "answers": [{"text": "Ann", "answer_start": 0}, {"text": "she"}]},
+        {"question": "Why?", "answers": [], "is_impossible": True, "plausible_answers": [{"text": "no"}]},
+    ]  # fmt: skip
+    paragraph, expected = (
+        {"context": "Ann ran.", "qas": qas},
+        [("Ann ran.", "Who?", "Ann", "she"), ("Ann ran.", "Why?")],
+    )
+    assert read(json.dumps({"version": "v2.0", "data": [{"title": "T", "paragraphs": [paragraph]}]})) == expected
+    assert read(json.dumps({"data": [{"paragraphs": [paragraph]}]})) == read(json.dumps(paragraph)) == expected
+    flat = {"context": "Ann ran.", "question": "Who?", "answers": {"text": ["Ann", "she"], "answer_start": [0, 0]}}
+    assert read(json.dumps(flat)) == expected[:1]
+
+
+@pytest.mark.parametrize(
+    ("content", "columns", "expected"),
+    [
+        ("mr,ref\na,b\n", "context=MR, answer=ref", [("a", "b")]),
+        ('"in, full",text,label\na,b,c\n', "context=in, full", [("a", "c")]),
+        ("text,label,category\na,b,c\n", "answer=category", [("a", "c")]),
+        ("text,question,label\na,b,c\n", "question=", [("a", "c")]),
+        ("question,answer\na,b\n", "", [("a", "b")]),
+        ("instruction,input,output\na,,b\nc,d,e\n", "", [("a", "b"), ("d", "c", "e")]),
+        ("yes;a, b\nno;c\n", "context=2,answer=1", [("a, b", "yes"), ("c", "no")]),
+        ("a, b\tyes\nc, d\tno\n", "context=1,answer=2", [("a, b", "yes"), ("c, d", "no")]),
+        ("text,label\na,b\n", "context=1,answer=2", [("a", "b")]),
+        ("text,label\na,\nb\n,c\n", "", [("a",), ("b",), ("", "c")]),
+        ('[{"text": "a", "label": NaN}, {"text": "b"}]', "", [("a",), ("b",)]),
+    ],
+)
+def test_columns_are_found_or_named(read, content, columns, expected):
+    assert read(content, columns) == expected
+
+
+def test_inputs_alone_need_no_answers_and_no_separator(read):
+    assert read('Text\na, b\n"c\nd"\n', with_answers=False) == [("a, b",), ("c\nd",)]
+    assert read("a\nb\n", "context=1", with_answers=False) == [("a",), ("b",)]
+    assert read('{"text": "a", "spans": [{"at": 1}], "label": 1, "output": 2}', with_answers=False) == [("a",)]
+
+
+@pytest.mark.parametrize(
+    ("content", "columns", "message"),
+    [
+        ("\n \n", "", "line 1: the file is empty"),
+        ("text,label\n", "", "no examples follow"),
+        ("Title\nmr,ref\na,b\n", "", "line 2: found no column for the context or the answer among 'mr', 'ref'. Use"),
+        ("text,label\na,b\n", "question=q", "no column for the question"),
+        ("text,input,label\na,b,c\n", "", "the context could be 'text' or 'input'. Use --columns"),
+        ("text,label,Label\na,b,c\n", "", "line 2: 2 columns are called"),
+        ("text,label,label\na,b,c\n", "", "line 2: 2 columns are called"),
+        ('text,label\n"a\nb",c\nd, e,f\n', "", "line 4: there are 3 cells for 2 columns. Put double quotes"),
+        ('text,label\na,b\n"c,d\ne,f\n', "", "line 3: a quote is not closed"),
+        ("label,text\nyes,one\nline more\n", "", "line 3: the input is missing"),
+        ("a,b;c\nd,e;f\n", "context=1,answer=2", "the separator could be ',' or ';'"),
+        ("a,b\n", "context=1,answer=3", "expected 3 columns"),
+        ('{"text": "a", "label": "b"}\n{"text": "c",\n', "", "line 3: not valid JSON"),
+        ('{"text": "a", "label": "b"}\n{"text": "c", "text": "d"}', "", "line 2 on: .* the key 'text' twice"),
+        ('[{"text": "a", "label": "b"}, 3]', "", "item 2: expected an object"),
+        ('{"text": {"0": "a"}, "label": "b"}', "", 'the context is {"0": "a"}, not a text'),
+        (b"PK\x03\x04\x14\x00", "", "line 1: this is not text .* Save it as CSV"),
+        (b"text,label\n\xc3\xa9,a\n\xe9,b\n", "", "line 3: this is not text"),
+        ("text,label\na,b\nc,d".encode("utf-16")[:-1], "", "line 3: this is not text"),
+        pytest.param("[" * 100_000, "", "nested more than 32 deep", id="very deep"),
+        pytest.param("[" * 40 + "]" * 40, "", "nested more than 32 deep", id="deep"),
+        pytest.param(f"text,label\n{'x' * 1_000_001},a", "", "line 2: a field has more than 1,000,000", id="long cell"),
+        pytest.param(json.dumps([{"text": "x" * 1_000_001}]), "", "a field has more than 1,000,000", id="long string"),
+    ],
+)  # fmt: skip
+def test_what_is_unclear_or_broken_is_refused(read, content, columns, message):
+    with pytest.raises(BadFile, match=rf"file\.dat, .*{message}"):
+        read(content, columns)
+
+
+def test_a_file_that_is_too_large_is_refused_unread(read, monkeypatch):
+    monkeypatch.setattr(records, "MAX_FILE_BYTES", 10)
+    monkeypatch.setattr(records, "read_text", lambda _: pytest.fail("it was read"))
+    with pytest.raises(BadFile, match="is larger than"):
+        read(CSV)
+
+
+@pytest.mark.parametrize("text", ["mr", "colour=a", "context=a,context=b", "context=a,answer=A", "context=0", ""])
+def test_senseless_columns_are_refused(text):
+    with pytest.raises(ValueError, match=repr(text)):
+        parse_columns(text)
