@@ -21,7 +21,7 @@ Columns = dict[str, str]  # role -> a column's name or number. An empty name say
 @dataclass(frozen=True)
 class Entry:
     record: Record
-    context: str  # empty if the record has no input
+    context: str
     question: str
     answers: tuple[str, ...]
 
@@ -127,7 +127,7 @@ def read_entries(
             if some and all(cell(record, columns.get(role), absent=...) is ... for role in roles[:2]):
                 raise BadFile(f"{record.place}: the input is missing. Add it, or put quotes around a text of two lines")
             some = tuple(dict.fromkeys(spelling[answer] for answer in some))
-            entries.append(Entry(record, context or question, question if context else "", some))
+            entries.append(Entry(record, context, question, some))
     except BadFile as error:
         raise BadFile(f"{path}, {error}") from None
     return columns, entries

@@ -16,7 +16,7 @@ STARS = ("very negative", "negative", "neutral", "positive", "very positive")
 def read_labelled(path: Path, question: str, answers: dict[str, str]) -> Iterator[Row]:
     """Records of a `sentence` and its `label`. `answers` puts each label into words."""
     for entry in read_entries(path, {"question": ""}, advice="Call them sentence and label")[1]:
-        label = " ".join(entry.answers).lower()
+        label = " ".join(" ".join(entry.answers).lower().split())
         if label not in answers or not entry.context:
             raise BadFile(f"{path}, {entry.record.place}: expected a sentence, and a label among {', '.join(answers)}")
         yield {"context": entry.context, "question": question, "answers": (answers[label],)}

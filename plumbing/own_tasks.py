@@ -10,7 +10,7 @@ from plumbing.columns import Columns, read_entries
 from plumbing.corpora import CannotScore
 from plumbing.files import BadFile
 from plumbing.formats import Row
-from plumbing.process import say
+from plumbing.process import say, warn
 from plumbing.splits import describe, hold_out, merge_answers
 from plumbing.task_names import Files
 
@@ -41,18 +41,26 @@ class OwnSource:
             raise CannotScore(f"{error}.") from None
         used = ", ".join(f"{role} = {column!r}" for role, column in columns.items())
         self.notes.append(f"{path.name}: {len(entries):,} rows, with {used}")
-        unanswered = [entry for entry in entries if not entry.answers]
-        empty = [entry for entry in entries if entry.answers and not entry.context]
-        for lack, left in (("an answer", unanswered), ("an input", empty)):
-            if left:
-                self.notes.append(f"{path.name}: left out {len(left):,} without {lack} (first: {left[0].record.place})")
-        if len(unanswered) + len(empty) == len(entries):
+        answered = [entry for entry in entries if entry.answers]
+        oddities = {
+            "without an answer, left out": [entry for entry in entries if not entry.answers],
+            "without an input, left out": [entry for entry in answered if not entry.context and not entry.question],
+            "with a question alone": [e for e in answered if "context" in columns and e.question and not e.context],
+        }
+        for what, some in oddities.items():
+            if some:
+                self.notes.append(f"{path.name}: {len(some):,} {what} (first: {some[0].record.place})")
+        rows = [  # a lone question is the context
+            {"context": e.context or e.question, "question": e.question if e.context else "", "answers": e.answers}
+            for e in answered
+            if e.context or e.question
+        ]
+        if not rows:
             raise CannotScore(
                 f"{path}, {entries[0].record.place}: no row has both an input and an answer ({used}). "
                 "Fill them in, or choose other columns with --columns."
             )
-        whole = (entry for entry in entries if entry.context and entry.answers)
-        return [{"context": entry.context, "question": entry.question, "answers": entry.answers} for entry in whole]
+        return rows
 
     @cached_property
     def splits(self) -> dict[str, list[Row]]:
@@ -109,3 +117,7 @@ class OwnSource:
             f"answers: {kind}; metric: {grading['metrics'][0]}",
         ]
         say("\n  ".join([f"{task}:", *lines]))
+        spellings: dict[str, str] = {}
+        for label in labels:
+            if (other := spellings.setdefault(" ".join(label.casefold().split()), label)) != label:
+                warn(f"{task}: {short(other)} and {short(label)} count as two labels. If they are one, respell it")

@@ -13,6 +13,8 @@ from plumbing.files import BadFile, read_text
 MAX_FILE_BYTES, MAX_FIELD_CHARACTERS, MAX_DEPTH = 500_000_000, 1_000_000, 32
 MAX_TITLE_LINES = 50  # above a header
 DELIMITERS = ",\t;|"
+# Even under a comment or a code fence, which JSON forbids, so that the error names that cause.
+LOOKS_LIKE_JSON = re.compile(r"""(\s*(//|#|```).*\n){0,50}\s*(\{\s*["'}]|\[\s*[\[\]{"])""")
 TOO_LONG = f"a field has more than {MAX_FIELD_CHARACTERS:,} characters. Shorten it, or close its quotes"
 TOO_DEEP = f"lists and objects are nested more than {MAX_DEPTH} deep. Flatten them"
 IsHeader = Callable[[list[str]], bool]
@@ -40,7 +42,7 @@ def read_records(path: Path, is_header: IsHeader, numbered: int = 0) -> list[Rec
     try:
         if not text.strip():
             raise BadFile("line 1: the file is empty. Name one that has examples")
-        if re.match(r'\s*(\{\s*["\'}]|\[\s*[\[\]{"])', text):
+        if LOOKS_LIKE_JSON.match(text):
             return list(json_records(text, is_header))
         lines = [line + "\n" for line in text.split("\n")]
         return numbered_records(lines, is_header, numbered) if numbered else headed_records(lines, is_header)
