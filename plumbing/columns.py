@@ -131,3 +131,9 @@ def read_entries(
     except BadFile as error:
         raise BadFile(f"{path}, {error}") from None
     return columns, entries
+
+
+def account(path: Path, columns: Columns, entries: list[Entry]) -> str:
+    """How a file was read. The first row's place shows if more was taken for a title than the user meant."""
+    used = ", ".join(f"{role} = {column!r}" for role, column in columns.items())
+    return f"{path.name}: {len(entries):,} rows from {entries[0].record.place} on, with {used}"

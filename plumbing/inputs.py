@@ -9,7 +9,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
-from plumbing.columns import Columns, read_entries
+from plumbing.columns import Columns, account, read_entries
 from plumbing.files import BadFile, atomic, json_line
 from plumbing.process import UserError, say, warn
 from plumbing.records import MAX_FIELD_CHARACTERS
@@ -91,9 +91,10 @@ def answer_file(replier: Replier, path: Path, columns: Columns, out: Path | None
     if out and out.exists() and out.samefile(path):
         raise UserError(f"--out {out} would replace the inputs. Name another file.")
     try:
-        entries = read_entries(path, columns, with_answers=False)[1]
+        columns, entries = read_entries(path, columns, with_answers=False)
     except BadFile as error:
         raise UserError(f"{error}.") from None
+    say(account(path, columns, entries))
     with atomic(out) if out else nullcontext(sys.stdout.buffer) as file:  # first, in case it cannot be written
         replies = replier([(entry.context, entry.question) for entry in entries])
         file.writelines(json_line(with_reply(e.record.fields, r)) for e, r in zip(entries, replies, strict=True))

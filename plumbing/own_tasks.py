@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from plumbing.columns import Columns, read_entries
+from plumbing.columns import Columns, account, read_entries
 from plumbing.corpora import CannotScore
 from plumbing.files import BadFile
 from plumbing.formats import Row
@@ -39,8 +39,7 @@ class OwnSource:
             columns, entries = read_entries(path, self.columns)
         except BadFile as error:
             raise CannotScore(f"{error}.") from None
-        used = ", ".join(f"{role} = {column!r}" for role, column in columns.items())
-        self.notes.append(f"{path.name}: {len(entries):,} rows, with {used}")
+        self.notes.append(account(path, columns, entries))
         answered = [entry for entry in entries if entry.answers]
         oddities = {
             "without an answer, left out": [entry for entry in entries if not entry.answers],
@@ -57,7 +56,7 @@ class OwnSource:
         ]
         if not rows:
             raise CannotScore(
-                f"{path}, {entries[0].record.place}: no row has both an input and an answer ({used}). "
+                f"{account(path, columns, entries)}, but no row has both an input and an answer. "
                 "Fill them in, or choose other columns with --columns."
             )
         return rows

@@ -13,14 +13,13 @@ from torch import Tensor
 
 from plumbing.checkpoint import Checkpoint
 from plumbing.corpora import CORPORA, SAMPLE_FOLDER, Source, download_folder
-from plumbing.files import BadFile, cure, locked, read_json_lines, text_digest, write_json, write_json_lines
+from plumbing.files import BadFile, cure, locked, read_json_lines, write_json, write_json_lines
 from plumbing.formats import Row
 from plumbing.own_tasks import OwnSource
 from plumbing.pretrained import is_folder
 from plumbing.process import UserError, release_freed_memory, say
 from plumbing.results import Results
 from plumbing.stored import Card, differences, read_record
-from plumbing.task_names import same_name
 
 AnySource = Source | OwnSource
 KNOWN_BACKBONES = {
@@ -97,41 +96,6 @@ class Run(ABC):
     def overrides(self, task: str, flags: Namespace) -> dict[str, Any]:
         """The flags that are for users' own tasks alone."""
         return {name: getattr(flags, name) for name in ("labels", "metric", "answer_tokens") if self.is_own(task)}
-
-    def accept(self, flags: Namespace) -> None:
-        """Find and read the data of a command's tasks, so that a fault shows before the model is even loaded."""
-        if self.memory["command"] != (command := text_digest(repr(flags))):
-            self.memory |= {"command": command, "trained": []}
-        # What this very command trained before it was stopped is not redone once more.
-        flags.redo = [task for task in flags.redo if task not in self.memory["trained"]]
-        for task in filter(self.is_own, flags.tasks):
-            self.accept_own(task, flags)
-        for task in self.unfinished(flags.tasks, flags.redo):
-            self.source(task, flags.sample).check(task, "train", flags.split)
-
-    def accept_own(self, task: str, flags: Namespace) -> None:
-        for other in [*self.learnt(), *(path.stem for path in self.folder.glob("checkpoints/*.safetensors"))]:
-            if other != task and same_name(other, task):
-                raise UserError(f"{self.folder} has a task {other}, so none can be called {task}. Use NAME=FILE.")
-        finished, before = task in self.learnt() and task not in flags.redo, self.own.get(task)
-        if not (files := flags.files.get(task) or (before and before.files)):
-            if finished:
-                return
-            raise UserError(
-                f"{task!r} is no file, no task whose files {self.folder} knows, and none of {', '.join(CORPORA)}. "
-                "Check the spelling, or use NAME=FILE."
-            )
-        columns = flags.columns or (before.columns if before and (finished or files == before.files) else {})
-        if finished and before and files == before.files:  # --columns may be meant for another of the tasks
-            columns = before.columns
-        self.own[task] = source = OwnSource(files, columns, flags.labels, flags.metric)
-        moved = finished and (not before or files["train"] != before.files["train"])
-        if moved and source.fingerprint() != self.read_card(task).get("fingerprint"):
-            raise UserError(
-                f"{self.folder} has learnt a task {task} from other data than {files['train']}. "
-                f"Give the new one another name with NAME=FILE, or to replace the old, {self.how_to_retrain(task)}."
-            )
-        self.memory["data"][task] = {"files": files, "columns": columns}
 
     def read_cards(self, backbone: str) -> None:
         """All that answering needs. Unlike open(), it writes nothing, so it works while another command trains."""
