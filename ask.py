@@ -9,11 +9,10 @@ from data import Example
 from evaluate import answer_as, ask
 from gpt2 import GPT2, load_gpt2
 from plumbing.devices import pick_device
-from plumbing.files import tensor_digest
 from plumbing.flags import ask_flags
 from plumbing.inputs import Reply, answer_file, answer_lines, answer_one
 from plumbing.model_run import ModelRun, existing_run
-from plumbing.process import UserError, command
+from plumbing.process import UserError, command, explained
 from plumbing.run import Run
 from plumbing.stored import Card
 from route import Router
@@ -35,14 +34,13 @@ class LoadedRun:
         return Router(self.model, self.run.route_statistics())
 
 
+@explained()
 def load_run(folder: str | Path, model: str | None = None, device: str | None = None) -> LoadedRun:
     """Open a run of train.py or lamol.py. `model` says where the backbone is, if the run cannot find it."""
     run = existing_run(Path(folder), None)
     run.require()
     backbone = load_gpt2(run.model_place(model), pick_device(device))
-    run.read_cards(tensor_digest(backbone.state_dict()))
-    if isinstance(run, ModelRun):
-        run.restore(backbone)
+    run.read(backbone)
     return LoadedRun(backbone, run)
 
 
@@ -68,6 +66,7 @@ def any_task(cards: dict[str, Card]) -> Card:
     return card | {"labels": None, "question": None, "settings": card["settings"] | {"question_first": False}}
 
 
+@explained()
 def answer(
     loaded: LoadedRun, inputs: Sequence[str | tuple[str, str]], task: str | None = None, top_k: int = 1
 ) -> list[Reply]:

@@ -6,6 +6,7 @@ no stored examples and no training, and it does not depend on the order of the t
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -45,8 +46,9 @@ def features(model: GPT2, texts: Sequence[str]) -> Tensor:
 def statistics(model: GPT2, examples: Sequence[Example]) -> dict[str, Tensor]:
     """What is stored beside a task's adapters. They are not parameters: nothing here is trained."""
     found: dict[str, Tensor] = {}
+    measure = cache(partial(features, model))  # without questions, the two views are one
     for view, text_of in VIEWS.items():
-        x = features(model, sorted(set(map(text_of, examples)), key=stable_hash)[:N_TEXTS])
+        x = measure(tuple(sorted(set(map(text_of, examples)), key=stable_hash)[:N_TEXTS]))
         found |= {f"{view}.mean": x.mean(0), f"{view}.covariance": x.T.cov(correction=0)}  # (C,), (C, C)
     return found
 

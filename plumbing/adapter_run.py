@@ -1,14 +1,15 @@
 """A run of the paper's method: one file in `adapters/` for each task."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from plumbing.checkpoint import Checkpoint
+from plumbing.corpora import CannotScore
 from plumbing.files import cure
-from plumbing.process import UserError
+from plumbing.process import UserError, explained
 from plumbing.run import Run
 from plumbing.stored import Card, load_tensors, save_tensors
 
@@ -47,6 +48,19 @@ class AdapterRun(Run):
         tensors, card = self.load_file(task)
         return weights_of(tensors), card
 
+    @contextmanager
+    def must_fit(self, task: str) -> Iterator[None]:
+        """Around giving a task's tensors to modules, which a reader may have edited since."""
+        try:
+            with explained():
+                yield
+        except RuntimeError:
+            path = self.weights_path(task)
+            raise CannotScore(f"{path} does not fit adapter.py. Train it with --redo {task}.") from None
+
+    def restore(self, model: nn.Module) -> None:
+        """They share the backbone as it is."""
+
     def route_statistics(self) -> dict[str, dict[str, Tensor]]:
         return {
             task: {name.removeprefix(ROUTE): t for name, t in self.load_file(task)[0].items() if name.startswith(ROUTE)}
@@ -62,13 +76,7 @@ class AdapterRun(Run):
     def unfinished(self, tasks: Sequence[str], redo: Sequence[str]) -> list[str]:
         return [task for task in tasks if task in redo or task not in self.learnt()]
 
-    def save_adapter(
-        self,
-        weights: dict[str, Tensor],
-        statistics: dict[str, Tensor],
-        checkpoint: Checkpoint,
-        hardware: dict[str, Any],
-    ) -> None:
+    def save_adapter(self, weights: dict[str, Tensor], statistics: dict[str, Tensor], checkpoint: Checkpoint) -> None:
         tensors = weights | {ROUTE + name: tensor for name, tensor in statistics.items()}
         card = save_tensors(self.weights_path(checkpoint.card["task"]), "adapter", tensors, checkpoint.card)
-        self.finish([card], checkpoint, hardware)
+        self.finish([card], checkpoint)

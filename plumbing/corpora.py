@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from plumbing.download import download
+from plumbing.download import check_digest, download
 from plumbing.files import BadFile, cure, read_text, text_digest
 from plumbing.formats import Row, read_amazon, read_srl, read_sst, read_woz
 from plumbing.process import UserError, cache_home, warn
@@ -123,7 +124,7 @@ class Source:
             if not self.may_download:
                 raise CannotScore(f"{path} is missing.")
             try:
-                download(url, path, corpus.file(split)[1], way_out)
+                download(url, path, partial(check_digest, corpus.file(split)[1]), way_out)
             except UserError as error:
                 raise CannotScore(error) from None
         advice = f"Mend it, or delete it to have it downloaded again from {url}. {way_out}"

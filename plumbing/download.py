@@ -1,54 +1,56 @@
 """Fetching one file: with progress, checked, and never left half-written."""
 
-import hashlib
 import http.client
 import math
 import time
 import urllib.error
 import urllib.request
+from collections.abc import Callable
 from pathlib import Path
 
-from plumbing.files import atomic
+from plumbing.files import BadFile, atomic, file_digest
 from plumbing.process import Progress, UserError, say
 
 TIMEOUT_SECONDS = 30
 RETRY_PAUSES = (1, 3)
 MEGABYTE = 1 << 20
+Check = Callable[[Path], object]  # raises BadFile unless the file is the one that is wanted
 
 
-class WrongFile(Exception):
-    pass
+def check_digest(sha256: str, path: Path) -> None:
+    if file_digest(path) != sha256:
+        raise BadFile(f"{path} does not have the published checksum")
 
 
-def fetch(url: str, path: Path, sha256: str | None) -> None:
+def fetch(url: str, path: Path, check: Check) -> None:
     request = urllib.request.Request(url, headers={"User-Agent": "lifelong-gpt"})
     with urllib.request.urlopen(request, timeout=TIMEOUT_SECONDS) as response, atomic(path) as file:
         size = int(response.headers.get("Content-Length", 0))
         progress = Progress(f"{path.name}: MB", math.ceil(size / MEGABYTE), "MB")
-        digest = hashlib.sha256()
         while block := response.read(MEGABYTE):
             file.write(block)
-            digest.update(block)
             if size > MEGABYTE:
                 progress.update(math.ceil(file.tell() / MEGABYTE))
         if file.tell() < size:
             raise ConnectionError(f"the connection closed after {file.tell()} of {size} bytes")
-        if sha256 and digest.hexdigest() != sha256:
-            raise WrongFile("what came has the wrong checksum")
-        if response.headers.get_content_type() == "text/html" and not sha256:
-            raise WrongFile("what came is a web page")
+        file.flush()
+        try:
+            check(Path(file.name))
+        except BadFile as error:
+            raise ValueError(str(error).replace(file.name, "what came")) from None
 
 
-def download(url: str, path: Path, sha256: str | None, way_out: str) -> None:
+def download(url: str, path: Path, check: Check, way_out: str) -> None:
     say(f"Downloading {url}")
     for pause in (*RETRY_PAUSES, None):
         try:
-            return fetch(url, path, sha256)
-        except (OSError, http.client.HTTPException, ValueError, WrongFile) as error:
+            return fetch(url, path, check)
+        except (OSError, http.client.HTTPException, ValueError) as error:
             refused = isinstance(error, urllib.error.HTTPError) and error.code < 500 and error.code != 429
-            if pause is None or refused or isinstance(error, ValueError | WrongFile):
+            if pause is None or refused or isinstance(error, ValueError):
+                reason = " ".join(str(getattr(error, "reason", error)).split())
                 raise UserError(
-                    f"Could not download {path.name} from {url} ({getattr(error, 'reason', error)}). "
+                    f"Could not download {path.name} from {url} ({reason}). "
                     f"You can fetch it by hand and save it as {path}. {way_out}"
                 ) from None
             time.sleep(pause)

@@ -1,6 +1,7 @@
 """Writing files whole or not at all, and reading text, JSON and safetensors."""
 
 import codecs
+import errno
 import hashlib
 import inspect
 import json
@@ -15,9 +16,13 @@ from typing import Any, BinaryIO
 import torch
 from torch import Tensor
 
-from plumbing.process import UserError
+from plumbing.process import PACKAGE, UserError, is_out_of_memory
 
 DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+WRITING_CURES = {
+    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT, errno.EFBIG), "Free some space, and the same command carries on."),
+    **dict.fromkeys((errno.EACCES, errno.EPERM, errno.EROFS), "Make its folder writable, or work in a copy of it."),
+}
 
 
 class BadFile(UserError):
@@ -33,25 +38,38 @@ def cure(advice: str) -> Iterator[None]:
 
 
 @contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Make the folder for `path`. The system's own error for a full disk would not name the file."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield
+    except OSError as error:
+        if error.errno not in WRITING_CURES:
+            raise
+        raise UserError(f"Cannot write {path}: {error.strerror}. {WRITING_CURES[error.errno]}") from None
+
+
+@contextmanager
 def atomic(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` only once it is complete and on disk."""
-    path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with writing(path):
+        try:
+            with partial.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
 
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Keep other commands out of a folder. The system lets go when the process ends, however it ends."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with (folder / ".lock").open("wb") as file:
+    with writing(folder / ".lock"):
+        file = (folder / ".lock").open("wb")
+    with file:
         try:
             if sys.platform == "win32":
                 import msvcrt
@@ -87,21 +105,22 @@ def read_text(path: Path) -> str:
     return text
 
 
-def read_json(path: Path) -> Any:
+def parse_json(path: Path, text: str, first_line: int = 1) -> Any:
     try:
-        return json.loads(read_text(path))
+        return json.loads(text)
     except json.JSONDecodeError as error:
-        raise BadFile(f"{path}, line {error.lineno}: not valid JSON ({error.msg})") from None
+        raise BadFile(f"{path}, line {first_line + error.lineno - 1}: not valid JSON ({error.msg})") from None
+    except (ValueError, RecursionError):
+        raise BadFile(f"{path}, from line {first_line} on: a number is too long, or the nesting too deep") from None
+
+
+def read_json(path: Path) -> Any:
+    return parse_json(path, read_text(path))
 
 
 def read_json_lines(path: Path) -> list[Any]:
-    rows = []
-    for number, line in enumerate(read_text(path).split("\n"), start=1):
-        try:
-            rows += [json.loads(line)] if line.strip() else []
-        except json.JSONDecodeError as error:
-            raise BadFile(f"{path}, line {number}: not valid JSON ({error.msg})") from None
-    return rows
+    lines = enumerate(read_text(path).split("\n"), start=1)
+    return [parse_json(path, line, number) for number, line in lines if line.strip()]
 
 
 def json_line(value: Any, indent: int | None = None) -> bytes:
@@ -124,8 +143,16 @@ def text_digest(text: str) -> str:
 
 
 def code_digest(definition: type) -> str:
-    """The digest of the source file that defines a class."""
-    return text_digest(read_text(Path(inspect.getfile(definition))))
+    """The digest of the source file that defines a class: the same in a checkout and once installed."""
+    return text_digest(read_text(Path(inspect.getfile(definition))).replace(f"from {PACKAGE}", "from "))
+
+
+def file_digest(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()
 
 
 def raw_bytes(tensor: Tensor) -> memoryview:
@@ -171,11 +198,14 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
                 if entry["dtype"] not in DTYPES:
                     continue
                 dtype, (start, end) = DTYPES[entry["dtype"]], entry["data_offsets"]
-                if 8 + header_size + end > size or end - start != math.prod(entry["shape"]) * dtype.itemsize:
+                fits = 0 <= start <= end <= size - 8 - header_size
+                if not fits or end - start != math.prod(entry["shape"]) * dtype.itemsize:
                     raise ValueError
                 tensors[name] = torch.empty(entry["shape"], dtype=dtype)
                 file.seek(8 + header_size + start)
                 file.readinto(raw_bytes(tensors[name]))
-        except (ValueError, KeyError, TypeError, AttributeError, RuntimeError):
+        except (ValueError, KeyError, TypeError, AttributeError, RuntimeError) as error:
+            if is_out_of_memory(error):
+                raise
             raise BadFile(f"{path} is cut off, or is not a safetensors file") from None
     return tensors, metadata

@@ -1,7 +1,6 @@
 """The commands' flags."""
 
 import argparse
-import math
 import os
 import shlex
 import subprocess
@@ -11,30 +10,37 @@ from typing import NoReturn
 
 from plumbing.columns import Columns, parse_columns
 from plumbing.corpora import CORPORA
-from plumbing.process import UserError
+from plumbing.process import PACKAGE, UserError
 from plumbing.task_names import parse_task, same_name
+
+
+def program(name: str) -> str:
+    """How the user starts the script of that name."""
+    return f"lifelong-gpt {name}" if PACKAGE else f"python {name}.py"
 
 
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         """A program that calls us gets an exception, not an exit."""
-        raise UserError(f"{message}. See python {self.prog} --help")
+        raise UserError(f"{message}. See {self.prog} --help")
 
 
-def bounded(kind: type, what: str, or_zero: bool = False) -> Callable[[str], float]:
+def bounded(kind: type, most: int, or_zero: bool = False) -> Callable[[str], float]:
+    what = ("a whole number" if kind is int else "a number") + (" of 0 or more" if or_zero else " above 0")
+
     def parse(text: str) -> float:
         try:
-            if 0 < kind(text) < math.inf or (or_zero and kind(text) == 0):
+            if 0 < kind(text) <= most or (or_zero and kind(text) == 0):
                 return kind(text)
         except ValueError:
             pass
-        raise argparse.ArgumentTypeError(f"expected {what}, not {text!r}")
+        raise argparse.ArgumentTypeError(f"expected {what}, and at most {most:,}, not {text!r}")
 
     return parse
 
 
-count, number = bounded(int, "a whole number above 0"), bounded(float, "a number above 0")
-number_or_zero = bounded(float, "a number of 0 or more", or_zero=True)
+count, width, epochs = bounded(int, 10**9), bounded(int, 2**14), bounded(int, 1000)
+rate, factor = bounded(float, 1), bounded(float, 100, or_zero=True)
 
 
 def columns(text: str) -> Columns:
@@ -58,17 +64,17 @@ DATA_DIR_HELP = "where the data sets are, or go (default: $LIFELONG_DATA, the ru
 
 def stream_parser(script: str, description: str, folder: str, redo_help: str) -> argparse.ArgumentParser:
     """The flags that train.py and lamol.py have in common."""
-    parser = Parser(script, description=description)
+    parser = Parser(program(script), description=description)
     add, data = parser.add_argument, parser.add_mutually_exclusive_group()
     add("--tasks", nargs="+", required=True, metavar="TASK", help="the tasks, in the order to learn them: "
         f"{', '.join(CORPORA)}, or your own as FILE, FOLDER, NAME=FILE or NAME=TRAIN,TEST")  # fmt: skip
     add("--out", type=Path, metavar="RUN", help="the run folder "
         f"(default: runs/{folder}[-paper][-sample][-limitN][-seedS])")  # fmt: skip
     data.add_argument("--data-dir", metavar="DIR", help=DATA_DIR_HELP)
-    data.add_argument("--sample", action="store_true", help="use the small bundled data, not the real data sets")
+    data.add_argument("--sample", action="store_true", help="use the small bundled data (default: the real data)")
     add("--recipe", choices=("fast", "paper"), default="fast", help="our settings or the paper's (default: fast)")
-    add("--epochs", type=count, metavar="E", help="passes over each task's examples (default: the recipe's)")
-    add("--lr", type=number, metavar="X", help="the peak learning rate (default: the recipe's)")
+    add("--epochs", type=epochs, metavar="E", help="passes over each task's examples (default: the recipe's)")
+    add("--lr", type=rate, metavar="X", help="the peak learning rate (default: the recipe's)")
     add("--batch-size", type=count, metavar="B", help="examples in a step (default: the recipe's)")
     add("--limit", type=count, metavar="N", help="use about N examples of each split (default: all)")
     add("--seed", type=int, default=0, metavar="S", help="with a task's name, fixes its random numbers (default: 0)")
@@ -112,20 +118,20 @@ def check_stream(parser: argparse.ArgumentParser, flags: argparse.Namespace, nam
 
 def train_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     about, redo = "Learn a stream of tasks, each in its own adapters.", "train a finished task again (default: skip it)"
-    parser = stream_parser("train.py", about, "adapters", redo)
-    parser.add_argument("--widths", type=count, nargs=2, metavar=("A", "F"), help="the adapters' widths after "
+    parser = stream_parser("train", about, "adapters", redo)
+    parser.add_argument("--widths", type=width, nargs=2, metavar=("A", "F"), help="the adapters' widths after "
         "attention and after the feed-forward network (default: 256 384)")  # fmt: skip
     return check_stream(parser, parser.parse_args(argv), "adapters")
 
 
 def lamol_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     about, redo = "Learn a stream of tasks in one model.", "start a half-trained task again (default: resume it)"
-    parser = stream_parser("lamol.py", about, "METHOD[-real]", redo)
+    parser = stream_parser("lamol", about, "METHOD[-real]", redo)
     add = parser.add_argument
     add("--method", choices=("lamol", "finetune", "multitask"), default="lamol", help="LAMOL, or one of its bounds: "
         "one task after another without replay, or all tasks at once (default: lamol)")  # fmt: skip
-    add("--gamma", type=number_or_zero, metavar="G", help="examples to replay for each new one (default: 0.2)")
-    add("--lambda", type=number_or_zero, metavar="L", dest="lm_weight", help="the weight of the language-model "
+    add("--gamma", type=factor, metavar="G", help="examples to replay for each new one (default: 0.2)")
+    add("--lambda", type=factor, metavar="L", dest="lm_weight", help="the weight of the language-model "
         "loss (default: 0.2)")  # fmt: skip
     add("--real", action="store_true", default=None, help="replay real examples (default: sampled ones)")
     flags = parser.parse_args(argv)
@@ -137,7 +143,7 @@ def lamol_flags(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def evaluate_flags(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = Parser("evaluate.py", description="Score a run's tasks afresh.")
+    parser = Parser(program("evaluate"), description="Score a run's tasks afresh.")
     add = parser.add_argument
     add("run", type=Path, metavar="RUN", help="a run folder")
     add("--tasks", nargs="+", default=[], metavar="TASK", help="the tasks to score (default: all that the run knows)")
@@ -146,19 +152,20 @@ def evaluate_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--context-only", action="store_true", help="route without the question, which can give the task away "
         "(default: with it)")  # fmt: skip
     add("--data-dir", metavar="DIR", help=DATA_DIR_HELP)
-    add_shared_flags(parser)
+    add_shared_flags(parser, top_k="that of the stored score")
     flags = parser.parse_args(argv)
     flags.route |= flags.context_only
     return flags
 
 
 def ask_flags(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = Parser("ask.py", description="Answer one input, a file of them, or each line of standard input.")
+    parser = Parser(program("ask"), description="Answer one input, a file of them, or each line of standard input.")
     add, inputs = parser.add_argument, parser.add_mutually_exclusive_group()
     add("run", type=Path, metavar="RUN", help="a run folder")
     add("--task", help="the task (default: found for each input)")
     inputs.add_argument("--context", metavar="TEXT", help="one input (default: standard input, line by line)")
-    inputs.add_argument("--file", type=Path, metavar="INPUTS", help="inputs as CSV, TSV, JSON, JSON Lines or SQuAD")
+    inputs.add_argument("--file", type=Path, metavar="INPUTS", help="inputs as CSV, TSV, JSON, JSON Lines or "
+        "SQuAD (default: standard input)")  # fmt: skip
     add("--question", default="", metavar="TEXT", help="for inputs without one (default: the task's own, if any)")
     add("--columns", type=columns, default={}, metavar="ROLES", help="those of --file, such as context=mr, or "
         "without a header context=1,question=2 (default: by the columns' names)")  # fmt: skip
@@ -171,7 +178,7 @@ def ask_flags(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def report_flags(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = Parser("report.py", description="Print the paper's tables from runs, as Markdown.")
+    parser = Parser(program("report"), description="Print the paper's tables from runs, as Markdown.")
     add = parser.add_argument
     add("runs", nargs="+", type=Path, metavar="RUN", help="run folders, or their results.json files")
     add("--plots", type=Path, metavar="DIR", help="draw plots into DIR; needs matplotlib (default: no plots)")
@@ -192,6 +199,7 @@ def as_words(**flags: object) -> list[str]:
     return words
 
 
-def command_line(*words: object) -> str:
+def command_line(script: str, *words: object) -> str:
     """A command that can be pasted into this system's shell."""
-    return (subprocess.list2cmdline if os.name == "nt" else shlex.join)(["python", *map(str, words)])
+    join = subprocess.list2cmdline if os.name == "nt" else shlex.join
+    return f"{program(script)} {join(map(str, words))}"

@@ -81,7 +81,6 @@ class ModelRun(Run):
         super().forget(task)
 
     def restore(self, model: nn.Module) -> None:
-        """Give the model the run's weights, if it has any yet."""
         if self.learnt():
             model.load_state_dict(read_model(self.folder)[0])
 
@@ -93,13 +92,13 @@ class ModelRun(Run):
         card = first | {"settings": first["settings"] | place, "trained_on": inputs}
         return self.checkpoint(card, first["task"] in redo)
 
-    def save_model(self, model: nn.Module, cards: list[Card], checkpoint: Checkpoint, hardware: dict[str, Any]) -> None:
+    def save_model(self, model: nn.Module, cards: list[Card], checkpoint: Checkpoint) -> None:
         cards = [card | {"sha256": seal(model.state_dict(), card)} for card in cards]
         stored: Card = {"method": self.method, "cards": [*self.stored_cards.values(), *cards]}
         save_tensors(self.folder / MODEL_FILE, "model", model.state_dict(), stored)
         self.stored_cards = {card["task"]: card for card in stored["cards"]}
         seconds = self.memory["replay_seconds"].pop(cards[0]["task"], 0.0)
-        self.finish(cards, checkpoint, hardware, replay_seconds=seconds if "replay" in cards[0] else 0.0)
+        self.finish(cards, checkpoint, replay_seconds=seconds if "replay" in cards[0] else 0.0)
 
     def replay_path(self, checkpoint: Checkpoint) -> Path:
         return self.folder / "replay" / f"{checkpoint.card['task']}.jsonl"

@@ -3,20 +3,24 @@
 import os
 import re
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import tiktoken
 from torch import Tensor
 
-from plumbing.download import download
+from plumbing.download import Check, check_digest, download
 from plumbing.files import BadFile, cure, read_json, read_tensors, read_text
 from plumbing.process import UserError, cache_home
 
-FILES = ("config.json", "vocab.json", "merges.txt", "model.safetensors")
 SHORT_NAMES = {
     "distilgpt2": "distilbert/distilgpt2",
     **{name: f"openai-community/{name}" for name in ("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl")},
+}
+WEIGHTS_SHA256 = {  # other models' weights can only be checked for their form
+    "openai-community/gpt2": "248dfc3911869ec493c76e65bf2fcf7f615828b0254c12b473182f0f81d3a707",
+    "distilbert/distilgpt2": "e1ff18884359fe8beb795a5f414feb85a6ce3d929ad019c0d958c039d2b94a1b",
 }
 SIZES = ("n_layer", "n_head", "n_embd", "n_positions", "vocab_size")
 # Settings that gpt2.py has no code for. Another value would give wrong logits without any error.
@@ -39,18 +43,60 @@ def byte_alphabet() -> dict[str, int]:
     return {chr(byte): byte for byte in printable} | {chr(256 + i): byte for i, byte in enumerate(others)}
 
 
+def read_config(path: Path) -> dict[str, Any]:
+    config = read_json(path)
+    for key in SIZES:
+        if not (isinstance(config, dict) and isinstance(config.get(key), int) and config[key] > 0):
+            raise BadFile(f"{path} is not a GPT-2's config: it gives no {key}")
+    if config["n_embd"] % config["n_head"] or not isinstance(config.get("layer_norm_epsilon", 0.0), float):
+        raise BadFile(f"{path} is not a GPT-2's config: its n_head or its layer_norm_epsilon cannot be right")
+    return config
+
+
+def read_vocabulary(path: Path) -> dict[str, Any]:
+    if not isinstance(vocab := read_json(path), dict) or EOS_TEXT not in vocab:
+        raise BadFile(f"{path} is not a GPT-2's vocabulary")
+    return vocab
+
+
+def read_merges(path: Path) -> list[str]:
+    """The token that each merge makes. Its two parts are bytes, or tokens that earlier merges have made."""
+    tokens, merged = set(byte_alphabet()), []
+    for number, line in enumerate(read_text(path).splitlines(), start=1):
+        if line and not line.startswith("#version"):
+            if len(parts := line.split(" ")) != 2 or not tokens.issuperset(parts):
+                raise BadFile(f"{path}, line {number}: expected two tokens to merge")
+            tokens.add("".join(parts))
+            merged.append("".join(parts))
+    if not merged:
+        raise BadFile(f"{path} holds no merges")
+    return merged
+
+
+def read_weights(path: Path, sha256: str | None = None) -> dict[str, Tensor]:
+    if sha256:
+        check_digest(sha256, path)
+    return {name.removeprefix("transformer."): tensor for name, tensor in read_tensors(path)[0].items()}
+
+
+FILES: dict[str, Check] = {
+    "config.json": read_config,
+    "vocab.json": read_vocabulary,
+    "merges.txt": read_merges,
+    "model.safetensors": read_weights,
+}
+
+
 @dataclass(frozen=True)
 class ModelFiles:
     paths: dict[str, Path]
     advice: str  # what to do about a damaged one
+    sha256: str | None = None  # of the weights, if it is known
 
     def config(self) -> dict[str, Any]:
         path = self.paths["config.json"]
         with cure(self.advice):
-            config = read_json(path)
-            for key in SIZES:
-                if not (isinstance(config, dict) and isinstance(config.get(key), int) and config[key] > 0):
-                    raise BadFile(f"{path} is not a GPT-2's config: it gives no {key}")
+            config = read_config(path)
         for key, value in ASSUMED.items():
             if config.get(key, value) != value:
                 raise UserError(f"{path} has {key} = {config[key]}. Choose a model with GPT-2's own, {value}.")
@@ -59,11 +105,9 @@ class ModelFiles:
     def tokenizer(self) -> tiktoken.Encoding:
         vocab_path, merges_path, alphabet = (self.paths["vocab.json"], self.paths["merges.txt"], byte_alphabet())
         with cure(self.advice):
-            vocab = read_json(vocab_path)
-            lines = read_text(merges_path).splitlines()
-            merged = [line.replace(" ", "") for line in lines if line and not line.startswith("#version")]
+            vocab = read_vocabulary(vocab_path)
             # tiktoken merges in the order of the token ids, so that has to be merges.txt's order.
-            spellings = [*alphabet, *merged, EOS_TEXT]
+            spellings = [*alphabet, *read_merges(merges_path), EOS_TEXT]
             if vocab != {spelling: token for token, spelling in enumerate(spellings)}:
                 raise BadFile(f"{vocab_path} and {merges_path} do not make a GPT-2 vocabulary together")
         if len(vocab) != self.config()["vocab_size"]:
@@ -75,11 +119,13 @@ class ModelFiles:
         """The tensors that `shapes` names, in float32 and laid out for nn.Linear."""
         path, weights = self.paths["model.safetensors"], {}
         with cure(self.advice):
-            stored = {name.removeprefix("transformer."): t for name, t in read_tensors(path)[0].items()}
+            stored = read_weights(path, self.sha256)
             for name, shape in shapes.items():
                 if name not in stored:
                     raise BadFile(f"{path} has no tensor {name}")
                 tensor = stored.pop(name).float()
+                if not tensor.sum().isfinite():
+                    raise BadFile(f"{path} has a tensor {name} that is not finite")
                 # OpenAI stores a linear layer as (inputs, outputs), and torch the other way round.
                 weights[name] = tensor.T.contiguous() if ".c_" in name and tensor.dim() == 2 else tensor
                 if weights[name].shape != shape:
@@ -121,10 +167,10 @@ def find(name_or_folder: str) -> ModelFiles:
         )
     endpoint = (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
     own, paths = cache_home() / "models" / repository, {}
-    folders = [own, *hub_snapshots(repository)]
-    for name in FILES:
+    folders, sha256 = [own, *hub_snapshots(repository)], WEIGHTS_SHA256.get(repository)
+    for name, check in (FILES | {"model.safetensors": partial(read_weights, sha256=sha256)}).items():
         paths[name] = next((folder / name for folder in folders if (folder / name).is_file()), own / name)
         if not paths[name].is_file():
             way_out = "Or set HF_ENDPOINT to a mirror, or give --model a folder with the model's files."
-            download(f"{endpoint}/{repository}/resolve/main/{name}", paths[name], None, way_out)
-    return ModelFiles(paths, f"Delete it, and it will be downloaded again from {endpoint}/{repository}.")
+            download(f"{endpoint}/{repository}/resolve/main/{name}", paths[name], check, way_out)
+    return ModelFiles(paths, f"Delete it, and it will be downloaded again from {endpoint}/{repository}.", sha256)

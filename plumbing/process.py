@@ -4,6 +4,7 @@ import ctypes
 import io
 import os
 import platform
+import re
 import signal
 import sys
 import threading
@@ -12,6 +13,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import FrameType
+
+PACKAGE = __name__.removesuffix("plumbing.process")  # "lifelong_gpt." once installed, and empty in a checkout
 
 
 class UserError(Exception):
@@ -58,6 +61,28 @@ def deferred_stop() -> Iterator[list[int]]:
         raise Stopped(received[0])
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    """torch raises a RuntimeError, whose words differ by device and system."""
+    words = "out of memory|not enough memory|can't allocate memory|bad_alloc"
+    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and bool(re.search(words, str(error))))
+
+
+@contextmanager
+def explained() -> Iterator[None]:
+    """Whatever the system refuses becomes a UserError. Our own faults keep their traceback."""
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"{error}. Check the path, its permissions and the free space, then try again.") from error
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise UserError(
+            "There is too little memory. Close other programs, and the same command carries on. "
+            "Or use another --device, or a smaller --batch-size or --model."
+        ) from error
+
+
 @contextmanager
 def command() -> Iterator[None]:
     """Wraps a script's main(), so that it ends with a message and an exit status, not a traceback."""
@@ -70,13 +95,10 @@ def command() -> Iterator[None]:
             stream.reconfigure(encoding="utf-8", errors="backslashreplace", line_buffering=True)
     keep_freed_memory()
     try:
-        with on_stop_signal(stop):
+        with on_stop_signal(stop), explained():
             yield
     except UserError as error:
         say(f"error: {error}")
-        sys.exit(2)
-    except OSError as error:
-        say(f"error: {error}. Check the path, its permissions and the free space, then run the command again.")
         sys.exit(2)
     except Stopped as stopped:
         say("\nStopped. The same command carries on from here.")

@@ -9,11 +9,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from plumbing.checkpoint import Checkpoint
 from plumbing.corpora import CORPORA, SAMPLE_FOLDER, Source, download_folder
-from plumbing.files import BadFile, cure, locked, read_json_lines, write_json, write_json_lines
+from plumbing.devices import hardware
+from plumbing.files import BadFile, cure, locked, read_json_lines, tensor_digest, write_json, write_json_lines
 from plumbing.formats import Row
 from plumbing.own_tasks import OwnSource
 from plumbing.pretrained import is_folder
@@ -33,6 +34,19 @@ def backbone_name(digest: str) -> str:
     return KNOWN_BACKBONES.get(digest, f"the model with digest {digest[:12]}")
 
 
+def own_sources(path: Path, places: dict[str, Any]) -> dict[str, OwnSource]:
+    """run.json has a folder for a built-in task, and files and columns for a user's own."""
+
+    def holds_texts(table: Any) -> bool:
+        return isinstance(table, dict) and all(isinstance(text, str) for text in table.values())
+
+    for task, place in places.items():
+        own = isinstance(place, dict) and place.keys() == {"files", "columns"} and all(map(holds_texts, place.values()))
+        if not (isinstance(place, str) or (own and "train" in place["files"])):
+            raise UserError(f"{path} does not say where the data of {task} is. Mend that entry, or remove it.")
+    return {task: OwnSource(**place) for task, place in places.items() if isinstance(place, dict)}
+
+
 class Run(ABC):
     """The files of weights are the truth about what a run knows, and the rest follows from them.
 
@@ -45,7 +59,7 @@ class Run(ABC):
         self.folder, self.data_dir = folder, data_dir or os.environ.get("LIFELONG_DATA")
         self.method = method
         self.memory = read_record(folder / "run.json", method, {"model": "", "data": {}, "command": "", "trained": []})
-        self.own = {task: OwnSource(**where) for task, where in self.memory["data"].items() if isinstance(where, dict)}
+        self.own = own_sources(folder / "run.json", self.memory["data"])
         self.cards: dict[str, Card] = {}
         self.remarks: dict[str, str] = {}  # by task, what else a reader of its score has to know
 
@@ -64,6 +78,10 @@ class Run(ABC):
 
     @abstractmethod
     def unfinished(self, tasks: Sequence[str], redo: Sequence[str]) -> list[str]: ...
+
+    @abstractmethod
+    def restore(self, model: nn.Module) -> None:
+        """Turn the stock backbone into the model that all the run's tasks share."""
 
     @abstractmethod
     def route_statistics(self) -> dict[str, dict[str, Tensor]]: ...
@@ -97,21 +115,23 @@ class Run(ABC):
         """The flags that are for users' own tasks alone."""
         return {name: getattr(flags, name) for name in ("labels", "metric", "answer_tokens") if self.is_own(task)}
 
-    def read_cards(self, backbone: str) -> None:
+    def read(self, model: nn.Module) -> None:
         """All that answering needs. Unlike open(), it writes nothing, so it works while another command trains."""
-        self.backbone = backbone
+        self.backbone = tensor_digest(model.state_dict())
         self.cards = {task: self.check_backbone(task, self.read_card(task)) for task in self.learnt()}
+        self.restore(model)
 
     @contextmanager
-    def open(self, backbone: str, redo: Sequence[str] = ()) -> Iterator[None]:
-        """Take the folder for this process."""
-        self.backbone = backbone
+    def open(self, model: nn.Module, redo: Sequence[str] = ()) -> Iterator[None]:
+        """Take the folder for this process, and restore the model, which has to be the run's stock backbone."""
+        self.backbone, self.device = tensor_digest(model.state_dict()), next(model.parameters()).device
         with locked(self.folder):
             self.results = Results(self.folder / "results.json", self.method)
-            if self.learnt() and self.results["backbone"] not in ("", backbone_name(backbone)):
+            if self.learnt() and self.results["backbone"] not in ("", backbone_name(self.backbone)):
                 raise self.wrong_backbone(self.folder, self.results["backbone"])
-            self.results["backbone"] = backbone_name(backbone)
+            self.results["backbone"] = backbone_name(self.backbone)
             self.take_stock(redo)
+            self.restore(model)
             self.save_memory()
             yield
             self.memory |= {"command": "", "trained": []}  # the command has ended, so there is nothing to resume
@@ -133,6 +153,9 @@ class Run(ABC):
             if self.results["sha256"].get(task) != card["sha256"]:
                 say(f"{task}: found weights that have no results yet")
                 self.enter(task)
+                spent = self.checkpoint_path(task)  # left by a process that was killed just after it saved them
+                if spent.exists() and spent.stat().st_mtime <= self.weights_path(task).stat().st_mtime:
+                    spent.unlink()
         self.results.save()
 
     def check_backbone(self, task: str, card: Card) -> Card:
@@ -161,28 +184,33 @@ class Run(ABC):
         self, task: str, flags: Namespace, recipe: dict[str, Any], trained_on: dict[str, Any], code: str = ""
     ) -> Card:
         """All that decides what a task's training gives, as it will read back from a file."""
-        settings = {name: getattr(flags, name) for name in ("recipe", "sample", "limit", "seed")} | recipe
-        settings |= self.overrides(task, flags) | {"sample": flags.sample and not self.is_own(task)}
+        sample = flags.sample and not self.is_own(task)
+        settings = {"recipe": flags.recipe, "sample": sample, "limit": flags.limit, "seed": flags.seed}
+        settings |= recipe | self.overrides(task, flags)
         backbone = {"backbone": backbone_name(self.backbone), "backbone_sha256": self.backbone}
         return json.loads(
             json.dumps({"task": task, "settings": settings, "trained_on": trained_on, "code": code} | backbone)
         )
 
-    def checkpoint(self, card: Card, redo: bool) -> Checkpoint:
-        return Checkpoint(self.folder / "checkpoints" / f"{card['task']}.safetensors", card, redo)
+    def checkpoint_path(self, task: str) -> Path:
+        return self.folder / "checkpoints" / f"{task}.safetensors"
 
-    def finish(self, cards: list[Card], checkpoint: Checkpoint, hardware: dict[str, Any], **times: float) -> None:
+    def checkpoint(self, card: Card, redo: bool) -> Checkpoint:
+        return Checkpoint(self.checkpoint_path(card["task"]), card, redo)
+
+    def finish(self, cards: list[Card], checkpoint: Checkpoint, **times: float) -> None:
         """Record tasks whose weights have just been saved. Tasks that were trained together share the time."""
+        seconds = round(checkpoint.seconds / len(cards), 1)
+        checkpoint.path.unlink(missing_ok=True)
         for card in cards:
             task = card["task"]
             self.cards[task] = card
             self.enter(task)
-            self.results["times"][task] = {"train_seconds": round(checkpoint.seconds / len(cards), 1), **times}
-            self.results["hardware"][task] = hardware
+            self.results["times"][task] = {"train_seconds": seconds, **times}
+            self.results["hardware"][task] = hardware(self.device)
             self.memory["trained"].append(task)
         self.results.save()
         self.save_memory()
-        checkpoint.path.unlink(missing_ok=True)
         release_freed_memory()
 
     def save_memory(self) -> None:

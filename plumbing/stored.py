@@ -51,7 +51,7 @@ def load_tensors(path: Path, kind: str) -> tuple[dict[str, Tensor], Card]:
     tensors, metadata = read_tensors(path)
     try:
         card = json.loads(metadata[kind])
-    except (KeyError, TypeError, ValueError):
+    except (KeyError, TypeError, ValueError, RecursionError):
         raise BadFile(f"{path} is no {kind} of this program's") from None
     check_format(path, card)
     if card.get("sha256") != seal(tensors, card):

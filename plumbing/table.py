@@ -1,11 +1,12 @@
 """The table of scores that each command ends with."""
 
+from argparse import Namespace
 from statistics import mean
 from typing import Any
 
 from plumbing.corpora import CORPORA
 from plumbing.flags import command_line
-from plumbing.process import clock
+from plumbing.process import UserError, clock
 from plumbing.results import CARRIED_OVER, Results, Score
 from plumbing.run import Run
 
@@ -91,5 +92,18 @@ def print_ending(run: Run) -> None:
     print(score_table(run.results, run.remarks))
     print(f"The run is in {run.folder}")
     given = ["--context", "TEXT"] + ["--question", "TEXT"] * run.cards[run.tasks[-1]]["needs_question"]
-    print(f"Next, ask it: {command_line('ask.py', run.folder, '--task', run.tasks[-1], *given)}")
-    print(f"Or score every task afresh: {command_line('evaluate.py', run.folder)}")
+    print(f"Next, ask it: {command_line('ask', run.folder, '--task', run.tasks[-1], *given)}")
+    print(f"Or score every task afresh: {command_line('evaluate', run.folder)}")
+
+
+def print_rescored(run: Run, asides: dict[str, Score], flags: Namespace) -> None:
+    """evaluate.py's ending. The `asides` are shown in place of the stored scores, and never saved."""
+    for task, aside in asides.items():
+        run.results.put(task, aside)
+        run.remarks[task] = "shown here only; results.json keeps the run's own score"
+    print(score_table(run.results, run.remarks) + (routing_table(run.tasks, asides) if flags.route else ""))
+    if unscored := [task for task in flags.tasks or run.tasks if not run.results.is_scored(task)]:
+        raise UserError(f"{', '.join(unscored)} could not be scored; the warnings above say why.")
+    print(f"The run is in {run.folder}, and its answers are in {run.folder / 'predictions'}")
+    another_way = ("--split", "dev") if flags.top_k else ("--top-k", 20)
+    print(f"Next, score it another way: {command_line('evaluate', run.folder, *another_way)}")

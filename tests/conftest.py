@@ -41,6 +41,12 @@ def tiny_folder(tmp_path_factory):
 
 
 @pytest.fixture
+def overflowing(tmp_path):
+    """A model whose weights are finite, and whose loss is not."""
+    return write_tiny_model(tmp_path / "overflowing", scale=1e30)
+
+
+@pytest.fixture
 def model(tiny_folder):
     return load_gpt2(str(tiny_folder), CPU)
 

@@ -1,10 +1,14 @@
 """The benchmark's two sides do the same work, and it counts that work rightly. Nothing here is timed."""
 
+import re
+
 import pytest
 from helpers import UNEVEN
 from torch.utils.flop_counter import FlopCounterMode
 
+import evaluate
 from adapter import Adapters, plugged_in
+from bench import routing
 from bench.compare import useful_flops
 from bench.harness import windows
 from bench.sides import Ours, Peer
@@ -52,3 +56,10 @@ def test_windows_are_spread_evenly_and_never_overlap():
     assert windows(list(range(20)), 2, 4) == [3, 4, 5, 6, 13, 14, 15, 16]
     assert windows(list(range(20)), 1, 4) == [8, 9, 10, 11]
     assert windows(list(range(5)), 3, 4) == [0, 1, 2, 3, 4]
+
+
+def test_the_routing_benchmark_counts_what_evaluate_does(teach, tiny_folder, capsys):
+    evaluate.main([str(teach("sst srl", "--limit", 999, "--epochs", 1)), "--context-only", "--device", "cpu"])
+    shares = re.findall(r"[\d.]+%", capsys.readouterr().out.split("from \\ to")[1])
+    routing.main(["sst", "srl", "--context-only", "--model", str(tiny_folder), "--data-dir", str(SAMPLE_FOLDER)])
+    assert len(shares) == 3 and re.findall(r"[\d.]+%", capsys.readouterr().out) == shares

@@ -3,16 +3,18 @@
 import hashlib
 import json
 import shutil
+import time
 from dataclasses import replace
 
 import pytest
 from helpers import CPU, results, write_tiny_model
 
 from gpt2 import load_gpt2
+from plumbing import download, pretrained
 from plumbing.corpora import CORPORA, SAMPLE_FOLDER, download_folder
-from plumbing.files import tensor_digest
+from plumbing.files import file_digest, tensor_digest
 from plumbing.pretrained import FILES
-from plumbing.process import UserError
+from plumbing.process import UserError, cache_home
 from plumbing.run import backbone_name
 
 TRAIN_FILE = "/train_binary_sent.csv"
@@ -20,6 +22,30 @@ TRAIN_FILE = "/train_binary_sent.csv"
 
 def digest(model):
     return tensor_digest(model.state_dict())
+
+
+def redirect(place):
+    def reply(handler):
+        handler.send_response(302)
+        handler.send_header("Location", place)
+        handler.end_headers()
+
+    return reply
+
+
+@pytest.fixture
+def tiny_is_gpt2(tiny_folder, monkeypatch):
+    sha256 = file_digest(tiny_folder / "model.safetensors")
+    monkeypatch.setitem(pretrained.WEIGHTS_SHA256, "openai-community/gpt2", sha256)
+
+
+@pytest.fixture
+def hub(server, tiny_folder, tiny_is_gpt2, monkeypatch):
+    """Publishes the tiny model as GPT-2, and under a name whose checksum is not known."""
+    for repository in ("openai-community/gpt2", "some/model"):
+        server.files |= {f"/{repository}/resolve/main/{name}": (tiny_folder / name).read_bytes() for name in FILES}
+    monkeypatch.setenv("HF_ENDPOINT", f"{server.url}/")
+    return server
 
 
 @pytest.fixture
@@ -33,14 +59,34 @@ def publisher(server, monkeypatch):
     return server
 
 
-def test_a_model_is_downloaded_once_from_hf_endpoint(server, tiny_folder, model, monkeypatch):
-    server.files = {f"/openai-community/gpt2/resolve/main/{name}": (tiny_folder / name).read_bytes() for name in FILES}
-    monkeypatch.setenv("HF_ENDPOINT", f"{server.url}/")
+def test_a_model_is_downloaded_once_from_hf_endpoint(hub, model):
     assert digest(load_gpt2("gpt2", CPU)) == digest(model)
     assert digest(load_gpt2("openai-community/gpt2", CPU)) == digest(model)
-    assert sorted(server.log) == sorted(server.files)
+    assert hub.log == [f"/openai-community/gpt2/resolve/main/{name}" for name in FILES]
 
 
+@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize("wrong", [b"", b"<html>Please log in</html>", b'{"error": "busy"}'])
+def test_a_wrong_file_of_a_model_never_enters_the_cache(hub, model, name, wrong):
+    right, hub.files[f"/some/model/resolve/main/{name}"] = hub.files[f"/some/model/resolve/main/{name}"], wrong
+    with pytest.raises(UserError, match=f"Could not download {name}.*what came"):
+        load_gpt2("some/model", CPU)
+    assert not list(cache_home().rglob(f"*{name}*"))
+    hub.files[f"/some/model/resolve/main/{name}"] = right
+    assert digest(load_gpt2("some/model", CPU)) == digest(model)
+
+
+def test_gpt2s_weights_are_held_to_their_checksum_as_they_come_and_later(hub, tmp_path):
+    other = (write_tiny_model(tmp_path / "other", seed=1) / "model.safetensors").read_bytes()
+    hub.files["/openai-community/gpt2/resolve/main/model.safetensors"] = other
+    with pytest.raises(UserError, match="what came does not have the published checksum"):
+        load_gpt2("gpt2", CPU)
+    (cache_home() / "models/openai-community/gpt2/model.safetensors").write_bytes(other)
+    with pytest.raises(UserError, match=r"model\.safetensors does not have the published checksum\. Delete it"):
+        load_gpt2("gpt2", CPU)
+
+
+@pytest.mark.usefixtures("tiny_is_gpt2")
 @pytest.mark.parametrize("name", ["models--gpt2", "models--openai-community--gpt2"])
 def test_a_copy_in_the_hugging_face_cache_needs_no_network(tiny_folder, model, tmp_path, monkeypatch, name):
     monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
@@ -74,7 +120,9 @@ def test_a_damaged_model_is_refused_by_file(tmp_path, name, fault):
         load_gpt2(str(path.parent), CPU)
 
 
-@pytest.mark.parametrize("change", [{"n_embd": 64}, {"n_layer": 3}, {"n_layer": None}, {"activation_function": "relu"}])
+@pytest.mark.parametrize(
+    "change", [{"n_embd": 64}, {"n_layer": 3}, {"n_layer": None}, {"n_head": 5}, {"activation_function": "relu"}]
+)
 def test_a_config_that_does_not_fit_is_refused(tmp_path, change):
     path = write_tiny_model(tmp_path / "m") / "config.json"
     path.write_text(json.dumps(json.loads(path.read_bytes()) | change), encoding="utf-8")
@@ -95,16 +143,27 @@ def test_data_is_downloaded_once(teach, publisher):
         (b"label,sentence\n1,Not the published file.\n", 1),
         (lambda handler: handler.send_error(500), 3),
         (lambda handler: handler.send(b"label,", 1000), 3),
+        (lambda handler: handler.send_error(429), 3),
+        (lambda handler: time.sleep(0.6), 3),
+        (lambda handler: (handler.send(b"label,", 1000), time.sleep(0.6)), 3),
+        (redirect(TRAIN_FILE), 5),  # urllib gives up on a loop
     ],
-    ids=["404", "wrong", "500", "cut"],
+    ids=["404", "wrong", "500", "cut", "429", "silent", "stalled", "loop"],
 )
-def test_a_failed_download_says_what_where_and_how_else(teach, refused, publisher, tmp_path, reply, tries):
+def test_a_failed_download_says_what_where_and_how_else(teach, refused, publisher, tmp_path, monkeypatch, reply, tries):
+    monkeypatch.setattr(download, "TIMEOUT_SECONDS", 0.3)
     publisher.files[TRAIN_FILE] = reply
     message = refused(teach, "sst", data=[])
     for part in (publisher.url + TRAIN_FILE, str(download_folder() / "sst" / TRAIN_FILE[1:]), "--sample"):
         assert part in message
     assert publisher.log == [TRAIN_FILE] * tries
     assert not [path for path in tmp_path.rglob("*") if path.is_file()]  # no half file, and no run on other data
+
+
+def test_a_download_outlasts_a_busy_server_and_follows_it_elsewhere(teach, publisher):
+    replies = [lambda handler: handler.send_error(429), lambda handler: handler.send_error(500), redirect("/moved")]
+    publisher.files |= {"/moved": publisher.files[TRAIN_FILE], TRAIN_FILE: lambda handler: replies.pop(0)(handler)}
+    assert results(teach("sst", data=[]))["trained_on"]["sst"]["origin"] == "published"
 
 
 def test_a_download_that_was_damaged_later_is_refused(teach, refused, publisher):

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 from data import load
 from gpt2 import generate, load_gpt2, pack
-from plumbing.files import read_tensors
+from plumbing.files import read_tensors, write_tensors
 
 transformers = pytest.importorskip("transformers", reason="the peer, transformers, is not installed")
 
@@ -58,3 +58,16 @@ def test_an_adapter_file_opens_in_the_safetensors_library(teach):
 
     path = teach("sst") / "adapters" / "sst.safetensors"
     assert_close(load_file(path), read_tensors(path)[0], atol=0, rtol=0)
+
+
+def test_tensors_of_any_shape_and_type_pass_both_ways_between_us_and_the_library(tmp_path):
+    from safetensors.torch import load_file, save_file
+
+    shapes, dtypes = [(), (0, 3), (1,), (3, 5), (2, 1, 7)], (torch.float32, torch.float16, torch.bfloat16)
+    tensors = {f"é {shape} {dtype}": torch.randn(shape).to(dtype) for shape in shapes for dtype in dtypes}
+    write_tensors(tmp_path / "ours", tensors, {"note": "ü"})
+    assert_close(load_file(tmp_path / "ours"), tensors, atol=0, rtol=0)
+    save_file(tensors, tmp_path / "theirs", {"note": "ü"})
+    found, metadata = read_tensors(tmp_path / "theirs")
+    assert_close(found, tensors, atol=0, rtol=0)
+    assert metadata == {"note": "ü"}

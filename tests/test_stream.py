@@ -232,13 +232,13 @@ def test_the_environment_can_name_the_data(teach, data_dir, monkeypatch):
 
 def test_similar_names_keep_their_own_tensors_and_logits(model, tmp_path):
     run, batch, logits = AdapterRun(tmp_path / "run"), pack([[1, 2, 3]], [1], CPU), {}
-    with run.open(tensor_digest(model.state_dict())):
+    with run.open(model):
         for task in ("a_v2", "woz.en", "a"):
             adapters = Adapters(model, (4, 6), True, up_std=0.5)
             with plugged_in(model, adapters):
                 logits[task] = model(batch)
             card = run.card(task, train_flags(["--tasks", "sst"]), {"widths": (4, 6), "normalize": True}, {}, "")
-            run.save_adapter(adapters.state_dict(), {}, run.checkpoint(card, redo=False), {})
+            run.save_adapter(adapters.state_dict(), {}, run.checkpoint(card, redo=False))
             assert read_tensors(run.weights_path(task))[0].keys() == adapters.state_dict().keys()
         assert run.learnt() == ["a", "a_v2", "woz.en"]
         for task in logits:
@@ -293,7 +293,7 @@ def test_a_later_format_or_a_broken_record_is_refused(teach, refused, monkeypatc
 
 
 def test_two_commands_cannot_share_a_folder(teach, refused, model, tmp_path):
-    with AdapterRun(tmp_path / "run").open(tensor_digest(model.state_dict())):
+    with AdapterRun(tmp_path / "run").open(model):
         assert "Another command is using" in refused(teach, "sst")
 
 

@@ -1,0 +1,44 @@
+"""How many inputs route.py sends to their own task. Routing uses no adapter, so nothing has to be trained for this."""
+
+import argparse
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import mean
+
+from data import load
+from gpt2 import load_gpt2
+from plumbing.corpora import Source, download_folder
+from plumbing.devices import pick_device
+from plumbing.flags import DATA_DIR_HELP, count
+from plumbing.own_tasks import OwnSource
+from plumbing.process import command
+from plumbing.task_names import parse_task
+from route import Router, statistics
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser("python -m bench.routing", description=__doc__)
+    add = parser.add_argument
+    add("tasks", nargs="+", metavar="TASK", help="as after train.py --tasks")
+    add("--context-only", action="store_true", help="route without the question (default: with it)")
+    add("--split", choices=("dev", "test"), default="test", help="the split to route (default: test)")
+    add("--limit", type=count, metavar="N", help="route about N examples of each task (default: all)")
+    add("--model", default="gpt2", help="the backbone (default: gpt2)")
+    add("--data-dir", metavar="DIR", default=os.environ.get("LIFELONG_DATA"), help=DATA_DIR_HELP)
+    flags = parser.parse_args(argv)
+    with command():
+        model, built_in = load_gpt2(flags.model, pick_device(None)), Source(Path(flags.data_dir or download_folder()))
+        sources = {task: OwnSource(files, {}) if files else built_in for task, files in map(parse_task, flags.tasks)}
+        by_task = {task: statistics(model, load(source, task, "train")[0]) for task, source in sources.items()}
+        router, shares = Router(model, by_task, flags.context_only), []
+        for task, source in sources.items():
+            chosen = [name for name, _ in router(load(source, task, flags.split, flags.limit)[0])]
+            shares.append(100 * chosen.count(task) / len(chosen))
+            counts = ", ".join(f"{chosen.count(other):,} to {other}" for other in sources if other in chosen)
+            print(f"{task}: {shares[-1]:.2f}% of {len(chosen):,} ({counts})")
+        print(f"mean: {mean(shares):.2f}%")
+
+
+if __name__ == "__main__":
+    main()

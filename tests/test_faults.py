@@ -1,0 +1,226 @@
+"""When the machine or a stored file fails, the error is clear and no finished work is lost."""
+
+import errno
+import json
+import multiprocessing
+import os
+import pkgutil
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import CPU, on_call, results, stored_bytes, write_tickets, write_tiny_model
+
+import api
+import evaluate
+import lamol
+import train
+from gpt2 import load_gpt2
+from plumbing import checkpoint, stored
+from plumbing.files import read_tensors, write_tensors
+from plumbing.model_run import ModelRun
+
+
+def strike(patch, function, run, pattern, action):
+    """Do `action` at any call of the function while the run holds a file like `pattern`."""
+    original = pkgutil.resolve_name(function)
+
+    def wrapped(*args, **kwargs):
+        if any(run.glob(pattern)):
+            action()
+        return original(*args, **kwargs)
+
+    patch.setattr(checkpoint, "EVERY_SECONDS", 0)
+    patch.setattr(function, wrapped)
+
+
+def run_until_killed(main, words, *moment):
+    strike(pytest.MonkeyPatch(), *moment, lambda: os.kill(os.getpid(), signal.SIGKILL))
+    main(words)
+
+
+@pytest.fixture
+def learn(teach, study):
+    return {train: teach, lamol: study}
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows has no SIGKILL")
+@pytest.mark.parametrize(
+    ("script", "function", "pattern"),
+    [
+        (train, "train.backward", "checkpoints/woz.safetensors"),
+        (train, "os.fsync", "checkpoints/.woz*"),
+        (train, "os.fsync", "adapters/.woz*"),
+        (train, "plumbing.run.Run.finish", "adapters/woz.safetensors"),
+        (train, "gpt2.sample", "adapters/woz.safetensors"),
+        (lamol, "lamol.backward", "checkpoints/woz.safetensors"),
+        (lamol, "os.fsync", "checkpoints/.woz*"),
+        (lamol, "os.fsync", ".model*"),
+        (lamol, "plumbing.run.Run.finish", "replay/woz.jsonl"),
+        (lamol, "gpt2.sample", "replay/.woz*"),
+        (lamol, "gpt2.sample", "model.safetensors"),
+    ],
+)
+def test_after_kill_9_the_same_command_ends_with_the_same_bytes(learn, monkeypatch, script, function, pattern):
+    with monkeypatch.context() as patch:
+        patch.setattr(script, "main", (commands := []).append)
+        run = learn[script]("sst woz")
+    processes = multiprocessing.get_context("forkserver")
+    processes.set_forkserver_preload(["torch", "torch._dynamo"])  # imported once for all the victims
+    victim = processes.Process(target=run_until_killed, args=(script.main, commands[0], function, run, pattern))
+    victim.start()
+    victim.join()
+    assert victim.exitcode == -signal.SIGKILL
+    unbroken = learn[script]("sst woz", out="unbroken")
+    assert stored_bytes(learn[script]("sst woz")) == stored_bytes(unbroken)
+    assert results(run)["stages"] == results(unbroken)["stages"]
+    assert not [*run.rglob("*.partial"), *run.glob("checkpoints/*")]
+
+
+def fail(code):
+    raise OSError(code, os.strerror(code))
+
+
+@pytest.mark.parametrize(
+    ("script", "name"),
+    [
+        (train, "checkpoints/woz.safetensors"),
+        (train, "adapters/woz.safetensors"),
+        (train, "predictions/woz.jsonl"),
+        (train, "results.json"),
+        (lamol, "replay/woz.jsonl"),
+        (lamol, "model.safetensors"),
+    ],
+)
+def test_a_full_disk_names_the_file_and_loses_nothing(learn, refused, monkeypatch, script, name):
+    before = stored_bytes(run := learn[script]("sst"))
+    with monkeypatch.context() as patch:
+        partial = Path(name).with_name(f".{Path(name).name}.*")
+        strike(patch, "os.fsync", run, str(partial), lambda: fail(errno.ENOSPC))
+        message = refused(learn[script], "sst woz")
+    assert f"Cannot write {run / name}" in message and "Free some space" in message
+    assert before.items() <= stored_bytes(run).items() and not list(run.rglob("*.partial"))
+    assert stored_bytes(learn[script]("sst woz")) == stored_bytes(learn[script]("sst woz", out="unbroken"))
+
+
+@pytest.mark.parametrize("script", [train, lamol])
+def test_a_read_only_run_is_refused_for_training_but_still_answers(learn, refused, monkeypatch, script):
+    before, plain_open = stored_bytes(run := learn[script]("sst")), Path.open
+
+    def read_only_open(path, mode="r", *args, **kwargs):  # chmod would not stop root
+        return fail(errno.EROFS) if "w" in mode else plain_open(path, mode, *args, **kwargs)
+
+    monkeypatch.setattr(Path, "open", read_only_open)
+    message = refused(learn[script], "sst woz")
+    assert f"Cannot write {run}" in message and "writable" in message and stored_bytes(run) == before
+    assert api.answer(api.load_run(run, device="cpu"), ["Dull."], "sst")[0].prediction is not None
+
+
+def test_two_commands_cannot_share_a_lamol_run(study, refused, model):
+    before = stored_bytes(run := study("sst"))
+    with ModelRun(run, None, "lamol").open(model):
+        assert "Another command is using" in refused(study, "woz")
+    assert stored_bytes(run) == before
+
+
+def exhaust_cuda():
+    raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+
+
+@pytest.mark.parametrize("exhaust", [lambda: torch.ones(2**60), lambda: bytes(2**62), exhaust_cuda])
+@pytest.mark.parametrize("function", ["train.backward", "plumbing.files.raw_bytes", "evaluate.restore"])
+def test_too_little_memory_is_never_blamed_on_a_file(teach, refused, monkeypatch, function, exhaust):
+    before = stored_bytes(run := teach("sst"))
+    strike(monkeypatch, function, run, "adapters/*", exhaust)
+    assert "too little memory" in refused(teach, "woz")
+    assert before.items() <= stored_bytes(run).items()
+
+
+def test_a_fault_of_our_own_keeps_its_traceback(teach, monkeypatch):
+    monkeypatch.setattr(train, "backward", lambda *_: torch.ones(2) @ torch.ones(3))
+    with pytest.raises(RuntimeError, match="size"):
+        teach("sst")
+
+
+def test_the_api_raises_a_user_error_where_the_system_refuses(tiny_folder, tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(api.UserError, match="Check the path"):
+        api.learn(tmp_path / "file/run", "sst", sample=True, model=tiny_folder, device="cpu")
+
+
+@pytest.mark.parametrize("script", [train, lamol])
+def test_a_loss_that_is_not_finite_stores_no_weights(learn, refused, overflowing, tmp_path, script):
+    assert "step 1 has no finite loss. Try --lr" in refused(learn[script], "sst", "--model", overflowing)
+    assert not list((tmp_path / "run").rglob("*.safetensors"))
+
+
+def test_a_backbone_that_is_not_finite_is_refused_by_name(tmp_path):
+    with pytest.raises(api.UserError, match=r"model\.safetensors has a tensor \S+ that is not finite"):
+        load_gpt2(str(write_tiny_model(tmp_path / "m", scale=torch.nan)), CPU)
+
+
+class Trap:
+    """A pickle that makes a folder when it is loaded."""
+
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return os.mkdir, (str(self.path),)
+
+
+def later_format(path):
+    tensors, metadata = read_tensors(path)
+    later = {kind: json.dumps(json.loads(card) | {"format": stored.FORMAT + 1}) for kind, card in metadata.items()}
+    write_tensors(path, tensors, later)
+
+
+DAMAGE = {
+    "is cut off": lambda path: path.write_bytes(path.read_bytes()[:-1]),
+    "has been damaged": lambda path: path.write_bytes(path.read_bytes()[:-4] + b"\1\2\3\4"),
+    "is cut off, or is not a safetensors file": lambda path: torch.save(Trap(path.parent / "sprung"), path),
+    "has format 2": later_format,
+}
+
+
+@pytest.mark.parametrize(
+    ("script", "name"),
+    [
+        (train, "adapters/sst.safetensors"),
+        (train, "checkpoints/woz.safetensors"),
+        (lamol, "model.safetensors"),
+        (lamol, "checkpoints/woz.safetensors"),
+    ],
+)
+def test_a_bad_file_of_tensors_is_refused_by_name_and_never_run(learn, refused, monkeypatch, script, name):
+    path = learn[script]("sst") / name
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        on_call(patch, script, "backward", 1, lambda: signal.raise_signal(signal.SIGINT))
+        learn[script]("sst woz")
+    whole = path.read_bytes()
+    for words, damage in DAMAGE.items():
+        path.write_bytes(whole)
+        damage(path)
+        damaged = path.read_bytes()
+        assert f"{path} {words}" in refused(learn[script], "sst woz")
+        assert path.read_bytes() == damaged and not (path.parent / "sprung").exists()
+
+
+@pytest.mark.parametrize("script", [train, lamol])
+def test_weights_for_another_backbone_are_refused_by_name(learn, refused, monkeypatch, tmp_path, script):
+    other = write_tiny_model(tmp_path / "other", seed=1)
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        on_call(patch, script, "backward", 1, lambda: signal.raise_signal(signal.SIGINT))
+        learn[script]("sst")
+    assert "sst.safetensors holds unfinished training with backbone" in refused(learn[script], "sst", "--model", other)
+    bare = shutil.copytree(learn[script]("sst"), tmp_path / "bare", ignore=shutil.ignore_patterns("*.json"))
+    assert ".safetensors was made with" in refused(evaluate.main, [str(bare), "--model", str(other)])
+
+
+@pytest.mark.parametrize("entry", [5, {}, {"file": "a.csv"}, {"files": "a.csv", "columns": {}}])
+def test_a_slip_in_editing_run_json_is_named(teach, refused, tmp_path, entry):
+    path = teach(str(write_tickets(tmp_path / "tickets.csv"))) / "run.json"
+    path.write_text(json.dumps(json.loads(path.read_bytes()) | {"data": {"tickets": entry}}), encoding="utf-8")
+    assert f"{path} does not say where the data of tickets is" in refused(teach, "tickets")

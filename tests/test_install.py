@@ -1,0 +1,52 @@
+"""The wheel holds the flat scripts under one name, and they do from any folder what they do in a checkout."""
+
+import os
+import subprocess
+import sys
+import zipfile
+from importlib.metadata import PathDistribution
+
+import pytest
+from helpers import ROOT, stored_bytes
+
+wheels = pytest.importorskip("hatchling.builders.wheel", reason="the builder, hatchling, is not installed")
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    """A folder that the wheel is unpacked into."""
+    [wheel] = wheels.WheelBuilder(str(ROOT)).build(directory=tmp_path_factory.mktemp("dist"), versions=["standard"])
+    with zipfile.ZipFile(wheel) as archive:
+        archive.extractall(folder := tmp_path_factory.mktemp("site"))
+    return folder
+
+
+def test_the_wheel_has_one_package_with_every_script_and_the_requirements(site):
+    package, about = sorted(site.iterdir(), key=lambda path: len(path.name))
+    assert package.name == "lifelong_gpt"
+    scripts = {path.name for path in ROOT.glob("*.py")} - {"api.py"} | {"__init__.py", "__main__.py"}
+    assert {path.name for path in package.glob("*.py")} == scripts
+    installed = PathDistribution(about)
+    assert [(point.name, point.module) for point in installed.entry_points] == [
+        ("lifelong-gpt", "lifelong_gpt.__main__")
+    ]
+    needed = [line for line in installed.requires if "extra" not in line] + ["pytest>=8"]
+    listed = (ROOT / "requirements.txt").read_text(encoding="utf-8").split()
+    assert sorted(map(sorted, needed)) == sorted(
+        map(sorted, listed)
+    )  # the builder puts a line's bounds in its own order
+
+
+def test_the_command_and_the_import_work_beside_a_users_own_data_py(site, teach, quick, tmp_path):
+    for name in ("data", "train", "evaluate", "plumbing"):
+        (tmp_path / f"{name}.py").write_text("raise SystemExit('the wrong module')", encoding="utf-8")
+
+    def python(*words):
+        env = os.environ | {"PYTHONPATH": str(site)}
+        return subprocess.check_output([sys.executable, *words], cwd=tmp_path, env=env, text=True)
+
+    said = python("-m", "lifelong_gpt", "train", "--tasks", "sst", "--sample", "--out", "installed", *quick)
+    assert "lifelong-gpt ask installed --task sst" in said
+    assert stored_bytes(tmp_path / "installed") == stored_bytes(teach("sst"))
+    imports = "from lifelong_gpt import answer, load_run, lamol, report"
+    assert python("-c", f"{imports}; print(answer(load_run('run'), ['Dull.'])[0].task)") == "sst\n"
