@@ -6,6 +6,7 @@ import time
 import urllib.error
 import urllib.request
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from plumbing.files import BadFile, atomic, file_digest
@@ -40,11 +41,20 @@ def fetch(url: str, path: Path, check: Check) -> None:
             raise ValueError(str(error).replace(file.name, "what came")) from None
 
 
+def sweep(path: Path) -> None:
+    """Remove what killed downloads of a file have left. A live one never rests this long."""
+    for leftover in path.parent.glob(f".{path.name}.*.partial"):
+        with suppress(OSError):
+            if time.time() - leftover.stat().st_mtime > 2 * TIMEOUT_SECONDS:
+                leftover.unlink()
+
+
 def download(url: str, path: Path, check: Check, way_out: str) -> None:
     say(f"Downloading {url}")
     for pause in (*RETRY_PAUSES, None):
         try:
-            return fetch(url, path, check)
+            fetch(url, path, check)
+            return sweep(path)
         except (OSError, http.client.HTTPException, ValueError) as error:
             refused = isinstance(error, urllib.error.HTTPError) and error.code < 500 and error.code != 429
             if pause is None or refused or isinstance(error, ValueError):

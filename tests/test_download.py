@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import shutil
 import time
 from dataclasses import replace
@@ -63,6 +64,17 @@ def test_a_model_is_downloaded_once_from_hf_endpoint(hub, model):
     assert digest(load_gpt2("gpt2", CPU)) == digest(model)
     assert digest(load_gpt2("openai-community/gpt2", CPU)) == digest(model)
     assert hub.log == [f"/openai-community/gpt2/resolve/main/{name}" for name in FILES]
+
+
+def test_a_download_removes_what_killed_ones_left_and_spares_a_live_one(hub):
+    folder = cache_home() / "models/some/model"
+    folder.mkdir(parents=True)
+    killed, live = (folder / f".model.safetensors.{process}.partial" for process in ("a", "b"))
+    for path in (killed, live):
+        path.write_bytes(b"the first half")
+    os.utime(killed, (time.time() - 3600,) * 2)
+    load_gpt2("some/model", CPU)
+    assert list(folder.glob(".*")) == [live]
 
 
 @pytest.mark.parametrize("name", FILES)
