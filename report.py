@@ -134,8 +134,9 @@ def time_table(groups: dict[str, Group]) -> Iterator[list[str]]:
     yield ["Run", "Epochs", "Seconds in all", "Seconds for an epoch of every task", "Hardware"]
     for name, group in groups.items():
         epochs = " / ".join(str(group[0]["settings"][task]["epochs"]) for task in group[0]["tasks"])
-        machines = [machine for run in group for machine in run["hardware"].values()]
-        hardware = sorted({"{name}, {workers} x {threads} threads".format(**machine) for machine in machines})
+        machines = [{"precision": "float32"} | machine for run in group for machine in run["hardware"].values()]
+        form = "{name}, {workers} x {threads} threads, {precision}"
+        hardware = sorted({form.format(**machine) for machine in machines})
         times = [spread([seconds(run, per_epoch) for run in group], digits=0) for per_epoch in (False, True)]
         yield [name, epochs, *times, "; ".join(hardware)]
     for method, (total, n_epochs) in PAPER_TIMES.items():

@@ -13,11 +13,10 @@ from typing import Any
 import torch
 
 from bench.harness import Apart, Steps, cut, length, parser_for, print_ratios, workload
-from bench.sides import CPU, Ours, Peer
+from bench.sides import CPU, Ours, Peer, plain_hardware
 from data import batches
 from gpt2 import GPT2, load_gpt2
 from plumbing.adapter_run import AdapterRun
-from plumbing.devices import hardware
 from plumbing.flags import count
 from plumbing.process import UserError, command, say
 
@@ -112,10 +111,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     flags = parser.parse_args(argv)
     with command():
         if not find_spec("adapters") or not find_spec("transformers"):
-            raise UserError("The peer is not installed. AdapterRun: pip install -r requirements-dev.txt")
+            raise UserError("The peer is not installed. Run: pip install -r requirements-dev.txt")
         run = AdapterRun(flags.run, flags.data_dir)
         run.require()
-        print(hardware(CPU))
+        print(plain_hardware())
         model = load_gpt2(run.model_place(None), CPU)
         print_ratios({task: race(run, model, task, flags) for task in run.learnt()})
 

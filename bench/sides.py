@@ -13,12 +13,17 @@ from data import Encoded, detokenize
 from evaluate import answer
 from gpt2 import load_gpt2
 from plumbing.adapter_run import weights_of
+from plumbing.devices import ON_CPU, hardware
 from plumbing.pretrained import find
 from plumbing.process import keep_freed_memory
 from plumbing.stored import load_tensors
 from train import backward
 
 CPU = torch.device("cpu")
+
+
+def plain_hardware() -> dict[str, Any]:
+    return hardware(CPU) | {"precision": "float32"}
 
 
 class Side(ABC):
@@ -54,6 +59,7 @@ class Ours(Side):
     def __init__(self, model_place: str, adapter_path: Path, keep_memory: bool = True) -> None:
         if keep_memory:
             keep_freed_memory()  # as the commands do
+        ON_CPU.onednn = False  # the same products as the peer's, on any processor
         self.model = load_gpt2(model_place, CPU)
         tensors, self.card = load_tensors(adapter_path, "adapter")
         settings = self.card["settings"]

@@ -1,5 +1,6 @@
 """Choosing a device, and what differs from one kind to another."""
 
+import os
 import platform
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -21,9 +22,18 @@ class Tuning:
     cache_tokens: int  # the most tokens that one batch of decoding makes room for
     check_every: int  # steps of decoding between looks for finished rows. Each look stalls a GPU
     few_rows: int = 0  # see linear()
+    onednn: bool = False  # see linear() and Linear
 
 
-ON_CPU = Tuning(torch.float32, batch_cells=2048, cache_tokens=8192, check_every=1, few_rows=64)
+def cpu_has_bfloat16() -> bool:
+    """Without instructions for it, bfloat16 is slower than float32."""
+    has_instructions = torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
+    return has_instructions and not os.environ.get("LIFELONG_PLAIN_CPU")
+
+
+ON_CPU = Tuning(
+    torch.float32, batch_cells=2048, cache_tokens=8192, check_every=1, few_rows=64, onednn=cpu_has_bfloat16()
+)
 ON_CUDA = Tuning(torch.bfloat16, batch_cells=8192, cache_tokens=65536, check_every=8)
 ELSEWHERE = Tuning(torch.float32, batch_cells=4096, cache_tokens=16384, check_every=8)
 
@@ -39,15 +49,25 @@ def mixed_precision(device: torch.device) -> AbstractContextManager[Any]:
     return nullcontext() if precision == torch.float32 else torch.autocast(device.type, precision)
 
 
+def suits_onednn(weight: Tensor) -> bool:
+    return tuning(weight.device).onednn and weight.size(1) >= 256  # a small product does not repay the conversions
+
+
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """F.linear. With few rows, as in decoding, the CPU's library is faster at the transposed product."""
-    if len(x) > tuning(x.device).few_rows:
-        return F.linear(x, weight, bias)
-    return (weight @ x.T if bias is None else torch.addmm(bias[:, None], weight, x.T)).T
+    """F.linear at the same precision, by whichever way is fastest."""
+    if suits_onednn(weight):  # on an AMD processor, about twice as fast as torch's default library
+        return F.linear(x.to_mkldnn(), weight, bias).to_dense()
+    if len(x) <= tuning(x.device).few_rows:  # as in decoding: the default library prefers the transposed product
+        return (weight @ x.T if bias is None else torch.addmm(bias[:, None], weight, x.T)).T
+    return F.linear(x, weight, bias)
 
 
 class Linear(nn.Linear):
+    """On a CPU that has bfloat16, training multiplies in it. Answers stay exact, whatever batch they are in."""
+
     def forward(self, x: Tensor) -> Tensor:
+        if torch.is_grad_enabled() and suits_onednn(self.weight):  # not autocast: it slows the CPU's attention
+            return F.linear(x.bfloat16(), self.weight.bfloat16(), self.bias.bfloat16()).float()
         return linear(x, self.weight, self.bias)
 
 
@@ -74,4 +94,5 @@ def hardware(device: torch.device) -> dict[str, Any]:
         lines = cpuinfo.read_text(encoding="utf-8").splitlines()
         name = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), name)
     counts = {"workers": n_workers(), "threads": torch.get_num_threads()}
-    return {"device": device.type, "name": name, **counts, "torch": str(torch.__version__)}
+    precision = "bfloat16" if tuning(device).onednn else str(tuning(device).precision).removeprefix("torch.")
+    return {"device": device.type, "name": name, **counts, "precision": precision, "torch": str(torch.__version__)}

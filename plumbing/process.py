@@ -108,10 +108,10 @@ def command() -> Iterator[None]:
 def keep_freed_memory() -> None:
     """By default glibc hands large tensors back to the system, and each step pays to fault them in again."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3  # from malloc.h
+        trim_threshold, most_mapped_blocks = -1, -4  # from malloc.h
         libc = ctypes.CDLL(None)
         libc.mallopt(trim_threshold, 1 << 30)
-        libc.mallopt(mmap_threshold, 32 << 20)
+        libc.mallopt(most_mapped_blocks, 0)
 
 
 def release_freed_memory() -> None:

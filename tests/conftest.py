@@ -15,6 +15,7 @@ import train
 from gpt2 import load_gpt2
 from plumbing import download, pretrained
 from plumbing.corpora import SAMPLE_FOLDER, Source
+from plumbing.devices import ON_CPU
 
 
 @pytest.fixture(autouse=True)
@@ -33,6 +34,12 @@ def sealed_off(monkeypatch, tmp_path):
 
     monkeypatch.setattr(urllib.request, "urlopen", urlopen)
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def plain_products(monkeypatch):
+    """Comparisons are in float32 on every processor. test_devices.py holds the faster products against these."""
+    monkeypatch.setattr(ON_CPU, "onednn", False)
 
 
 @pytest.fixture(scope="session")
