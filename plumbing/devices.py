@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from plumbing.process import UserError
 
-# oneDNN and torch each keep a kernel for the last 1,024 shapes. Packed batches seldom repeat one, so that only costs GBs.
+# oneDNN and torch each keep a kernel for the last 1,024 shapes. Packed batches seldom repeat one, and it costs GBs.
 for cache_size in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
     os.environ.setdefault(cache_size, "32")
 
