@@ -7,11 +7,12 @@ answer(run, ["My card has not come."])   # [Reply(prediction="card_arrival", tas
 
 from pathlib import Path
 
-from ask import LoadedRun, answer, load_run
+from ask import answer, load_run
+from commands.ask import LoadedRun
+from commands.train import learn_tasks
 from plumbing.flags import as_words, train_flags
 from plumbing.inputs import Reply
 from plumbing.process import UserError
-from train import learn_tasks
 
 __all__ = ["LoadedRun", "Reply", "UserError", "answer", "learn", "load_run"]
 

@@ -1,93 +1,73 @@
 """Answer new inputs with a finished run: `python ask.py RUN --context TEXT`, `--file INPUTS`, or standard input."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
+import os
+import secrets
+from collections.abc import Iterable, Mapping, Sequence
+from numbers import Integral
 from pathlib import Path
+from typing import Any
 
+from commands.ask import LoadedRun, respond
 from data import Example
-from evaluate import answer_as, ask
-from gpt2 import GPT2, load_gpt2
+from gpt2 import load_gpt2
 from plumbing.devices import pick_device
 from plumbing.flags import ask_flags
 from plumbing.inputs import Reply, answer_file, answer_lines, answer_one
-from plumbing.model_run import ModelRun, existing_run
-from plumbing.process import UserError, command, explained
-from plumbing.run import Run
-from plumbing.stored import Card
-from route import Router
+from plumbing.model_run import existing_run
+from plumbing.moved import forwarding
+from plumbing.process import BadArgument, command, explained
 
-
-@dataclass
-class LoadedRun:
-    """One backbone, and the folder that it reads each task's adapters from. Nothing in the folder is written."""
-
-    model: GPT2
-    run: Run
-
-    @property
-    def tasks(self) -> list[str]:
-        return list(self.run.cards)
-
-    @cached_property
-    def router(self) -> Router:
-        return Router(self.model, self.run.route_statistics())
+__getattr__ = forwarding(__name__)  # names that have moved out of this file
+Input = str | tuple[str, str] | Mapping[str, Any]
 
 
 @explained()
 def load_run(folder: str | Path, model: str | None = None, device: str | None = None) -> LoadedRun:
     """Open a run of train.py or lamol.py. `model` says where the backbone is, if the run cannot find it."""
-    run = existing_run(Path(folder), None)
+    if not isinstance(folder, str | os.PathLike):
+        raise BadArgument(f"folder is the path of a run, not {folder!r}")
+    run = existing_run(Path(os.path.expanduser(folder)), None)
     run.require()
     backbone = load_gpt2(run.model_place(model), pick_device(device))
     run.read(backbone)
     return LoadedRun(backbone, run)
 
 
-def find_tasks(loaded: LoadedRun, examples: Sequence[Example]) -> Sequence[tuple[str | None, float | None]]:
-    """Each example's task, and its distance if it was routed."""
-    if not isinstance(loaded.run, ModelRun):
-        return loaded.router(examples)
-    # LAMOL has no adapter to choose. Where the question gives the task away, we can still ask as that task was taught.
-    questions = {task: card["question"] for task, card in loaded.run.cards.items()}
-    found = []
-    for example in examples:
-        tasks = [task for task in questions if questions[task] == example.question or len(questions) == 1]
-        tasks = tasks or [task for task in questions if example.question and questions[task] is None]
-        if not tasks and not example.question:
-            raise UserError(f"{loaded.run.folder} tells its tasks apart by their questions. Give one, or give --task.")
-        found.append((tasks[0] if len(tasks) == 1 else None, None))
-    return found
+def as_example(given: Any, index: int) -> Example | None:
+    """None for an empty input. A lone question is the context."""
+    if isinstance(given, Mapping):
+        parts = [given.get(key) for key in ("context", "question") if key in given] or [given]
+    else:
+        parts = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    if given is None or not all(isinstance(part, str | None) for part in parts):
+        raise BadArgument(
+            f"inputs[{index}] is {given!r:.80}. Give a text, a pair of context and question, "
+            'or a dict with the keys "context" and "question"'
+        )
+    texts = [part.strip() for part in parts if part and part.strip()]
+    return Example(texts[0], "".join(texts[1:]), ()) if texts else None
 
 
-def any_task(cards: dict[str, Card]) -> Card:
-    """How to ask LAMOL when the task is not known: with room for any answer, and with nothing else assumed."""
-    card = max(cards.values(), key=lambda card: card["answer_limit"])
-    return card | {"labels": None, "question": None, "settings": card["settings"] | {"question_first": False}}
+def reply_to(loaded: LoadedRun, inputs: Iterable[Input], task: str | None, top_k: int, seed: int | None) -> list[Reply]:
+    examples = [as_example(given, index) for index, given in enumerate(inputs)]
+    replies = iter(respond(loaded, list(filter(None, examples)), task, top_k, seed))
+    return [next(replies) if example else Reply(None, None, None) for example in examples]
 
 
 @explained()
 def answer(
-    loaded: LoadedRun, inputs: Sequence[str | tuple[str, str]], task: str | None = None, top_k: int = 1
+    loaded: LoadedRun, inputs: Sequence[Input], task: str | None = None, top_k: int = 1, seed: int | None = None
 ) -> list[Reply]:
-    """A reply to each input, in order. An input is a context, or a context and a question."""
-    if isinstance(inputs, str):
-        raise TypeError("inputs is a list; for one text, write [text]")
-    model, cards = loaded.model, loaded.run.cards
+    """A reply to each input, in order. Without a `seed`, top-k draws anew at every call."""
+    if not isinstance(loaded, LoadedRun):
+        raise BadArgument(f"loaded is what load_run() returns, not {loaded!r:.80}")
+    if isinstance(inputs, str | Mapping) or not isinstance(inputs, Iterable):
+        raise BadArgument("inputs is a list; for one input, write [input]")
+    if not isinstance(top_k, Integral) or top_k < 1:
+        raise BadArgument(f"top_k is a whole number above 0, where 1 is greedy, not {top_k!r}")
     if task is not None:
         loaded.run.require(task)
-    pairs = [(given, "") if isinstance(given, str) else given for given in inputs]
-    parts = [[text.strip() for text in pair if text.strip()] for pair in pairs]  # a lone question is the context
-    examples = {i: Example(some[0], "".join(some[1:]), ("",)) for i, some in enumerate(parts) if some}
-    chosen = [(task, None)] * len(examples) if task or not examples else find_tasks(loaded, list(examples.values()))
-    routes = dict(zip(examples, chosen, strict=True))
-    named = {i: name for i, (name, _) in routes.items() if name}
-    ready = {i: name for i, name in named.items() if examples[i].question or not cards[name]["needs_question"]}
-    texts = ask(model, loaded.run, list(ready.values()), [examples[i] for i in ready], top_k)
-    predictions = dict(zip(ready, texts, strict=True))
-    if rest := [i for i in routes if i not in named]:
-        predictions |= zip(rest, answer_as(model, any_task(cards), [examples[i] for i in rest], top_k), strict=True)
-    return [Reply(predictions.get(i), *routes.get(i, (None, None))) for i in range(len(pairs))]
+    return reply_to(loaded, inputs, task, top_k, secrets.randbits(64) if seed is None else seed)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -98,7 +78,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
         def reply(inputs: Sequence[tuple[str, str]]) -> list[Reply]:
             asked = [(context, question or (flags.question if context.strip() else "")) for context, question in inputs]
-            return answer(loaded, asked, flags.task, flags.top_k or 1)
+            return reply_to(loaded, asked, flags.task, flags.top_k or 1, flags.seed)
 
         if flags.file:
             answer_file(reply, flags.file, flags.columns, flags.out)

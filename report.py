@@ -15,7 +15,7 @@ from plumbing.flags import report_flags
 from plumbing.plots import draw
 from plumbing.process import UserError, command
 from plumbing.results import Results, finished_results
-from plumbing.table import caveats
+from plumbing.table import caveats, other_metric
 
 Group = list[Results]  # runs that differ only in their seed
 Matrix = list[dict[str, float]]  # for each stage, the score of every task that has been learnt so far
@@ -56,7 +56,9 @@ def score_matrix(run: Results) -> Matrix:
     so_far = [set(run["tasks"][:end]) for end in range(1, len(run["tasks"]) + 1)]
     if [set(stage["scores"]) for stage in run["stages"]] != so_far or len(ways) > len(run["tasks"]):
         return [headline(run["scores"])]
-    return [headline(stage["scores"]) for stage in run["stages"]]
+    # A task is followed along the stream by the metric that it was first scored by, which every later stage has too.
+    metrics = {task: next(iter(scores)) for stage in run["stages"][::-1] for task, scores in stage["scores"].items()}
+    return [{task: scores[metrics[task]] for task, scores in stage["scores"].items()} for stage in run["stages"]]
 
 
 def description(run: Results) -> dict[str, str]:
@@ -99,8 +101,17 @@ def spread(values: Sequence[float | None], digits: int = 2) -> str:
     return f"{mean(known):,.{digits}f}" + (f" ± {stdev(known):,.{digits}f}" if len(known) > 1 else "")
 
 
+def columns_of(run: Results) -> dict[str, str]:
+    """Column -> task. A score by another metric than the paper's never stands in the paper's column."""
+    return {f"{task} ({metric})" if (metric := other_metric(run, task)) else task: task for task in run["tasks"]}
+
+
+def score_columns(groups: Iterable[Group]) -> list[str]:
+    return list(dict.fromkeys([*PAPER_TASKS, *(column for group in groups for column in columns_of(group[0]))]))
+
+
 def score_cell(group: Group, task: str) -> str:
-    if task not in group[0]["tasks"]:
+    if not (task := columns_of(group[0]).get(task, "")):
         return ""
     low, high = next(iter(group[0]["intervals"][task].values()))
     interval = f" ({low:.1f} to {high:.1f})" if len(group) == 1 else ""
@@ -144,11 +155,11 @@ def time_table(groups: dict[str, Group]) -> Iterator[list[str]]:
 
 
 def score_table(groups: dict[str, Group]) -> Iterator[list[str]]:
-    tasks = list(dict.fromkeys([*PAPER_TASKS, *(task for group in groups.values() for task in group[0]["tasks"])]))
+    tasks = score_columns(groups.values())
     yield ["Run", "Seeds", *tasks, "Mean", "Forgetting", "Backward transfer"]
     for name, group in groups.items():
         matrices = [score_matrix(run) for run in group]
-        final = spread([mean(matrix[-1].values()) for matrix in matrices])
+        final = spread([mean(headline(run["scores"]).values()) for run in group])
         measures = [spread([measure(matrix) for matrix in matrices]) for measure in (forgetting, backward_transfer)]
         yield [name, str(len(group)), *(score_cell(group, task) for task in tasks), final, *measures]
     for method in PAPER_TIMES:
@@ -158,13 +169,15 @@ def score_table(groups: dict[str, Group]) -> Iterator[list[str]]:
 
 
 def order_table(groups: dict[str, Group]) -> Iterator[list[str]]:
-    yield ["Run", "Order", *PAPER_TASKS, "Digests of the adapters"]
+    groups = {name: group for name, group in groups.items() if group[0]["method"] == "adapters"}
+    groups = {name: group for name, group in groups.items() if sorted(group[0]["tasks"]) == sorted(PAPER_TASKS)}
+    columns = score_columns(groups.values())
+    yield ["Run", "Order", *columns, "Digests of the adapters"]
     for name, group in groups.items():
-        if group[0]["method"] == "adapters" and sorted(group[0]["tasks"]) == sorted(PAPER_TASKS):
-            digests = "; ".join(" ".join(f"`{run['sha256'][task][:6]}`" for task in PAPER_TASKS) for run in group)
-            yield [name, ", ".join(group[0]["tasks"]), *(score_cell(group, task) for task in PAPER_TASKS), digests]
+        digests = "; ".join(" ".join(f"`{run['sha256'][task][:6]}`" for task in PAPER_TASKS) for run in group)
+        yield [name, ", ".join(group[0]["tasks"]), *(score_cell(group, column) for column in columns), digests]
     for order, scores in PAPER_ORDERS.items():
-        yield ["*the paper's adapters*", order, *map(str, scores), ""]
+        yield ["*the paper's adapters*", order, *map(str, scores), *[""] * (len(columns) - len(scores)), ""]
 
 
 def count_parameters(widths: tuple[int, int]) -> list[tuple[int, int]]:

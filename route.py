@@ -11,6 +11,7 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
+from adapter import plugged_in
 from data import Example, stable_hash, tokenize
 from gpt2 import GPT2, chunks, pack
 from plumbing.devices import tuning
@@ -36,8 +37,9 @@ def features(model: GPT2, texts: Sequence[str]) -> Tensor:
         lengths = [len(sequence) - 1 for sequence in distinct[chunk]]
         batch = pack([list(sequence) for sequence in distinct[chunk]], lengths, model.device)
         x = model.wte(batch.tokens) + model.wpe(batch.positions)  # (T, C)
-        for block in model.h[: round(DEPTH * len(model.h))]:
-            x = block(x, batch, None, 0.0)
+        with plugged_in(model, None):
+            for block in model.h[: round(DEPTH * len(model.h))]:
+                x = block(x, batch, None, 0.0)
         means += [states.mean(0) for states in x[batch.outputs].split(lengths)]
     by_sequence = dict(zip(distinct, means, strict=True))
     return torch.stack([by_sequence[sequence] for sequence in sequences]).cpu()

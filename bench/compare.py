@@ -89,7 +89,7 @@ def race(run: AdapterRun, model: GPT2, task: str, flags: Namespace) -> dict[str,
     for name, values in speeds.items():
         print(f"  {name:<26} {median(values):6.2f} ({min(values):.2f} to {max(values):.2f})")
     train, grouped, shuffled, answers, their_answers = map(median, speeds.values())
-    flops = useful_flops(model, run.read_card(task)["settings"]["widths"], steps) * train / len(examples)
+    flops = useful_flops(model, run.read_metadata(task)["settings"]["widths"], steps) * train / len(examples)
     tried = ", ".join(f"{size}: {len(questions) / seconds:.2f}" for size, (_, seconds) in trials.items())
     print(f"  the peer answers in batches of {best}, the best of one try each ({tried})")
     print(f"  the peer's padding: {padding(by_length):.0%} by length, {padding(at_random):.0%} random")

@@ -10,7 +10,8 @@ from pathlib import Path
 from statistics import geometric_mean, mean
 from typing import Any
 
-from data import Encoded, encode, load, plan_epoch
+from commands.tasks import load
+from data import Encoded, encode, plan_epoch
 from gpt2 import GPT2
 from plumbing.adapter_run import AdapterRun
 from plumbing.flags import count
@@ -78,11 +79,11 @@ def windows(ordered: list[Encoded], n_windows: int, size: int) -> list[Encoded]:
 
 def workload(run: AdapterRun, model: GPT2, task: str, flags: argparse.Namespace) -> tuple[Steps, list[Encoded]]:
     """Training steps, from short examples to long ones and shuffled as train.py would, and test examples."""
-    card = run.read_card(task)
-    settings, source = card["settings"], run.source(task, card["settings"]["sample"])
+    metadata = run.read_metadata(task)
+    settings, source = metadata["settings"], run.source(task, metadata["settings"]["sample"])
     size, share = settings["batch_size"], settings["share"]
     train, test = (
-        encode(model, load(source, task, split)[0], card["answer_limit"], settings["question_first"])
+        encode(model, load(source, task, split)[0], metadata["answer_limit"], settings["question_first"])
         for split in ("train", "test")
     )
     groups = sorted(plan_epoch(train, 1, share, seed=0), key=lambda group: mean(map(length, group)))

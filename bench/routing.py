@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from statistics import mean
 
-from data import load
+from commands.tasks import load
 from gpt2 import load_gpt2
 from plumbing.corpora import Source, download_folder
 from plumbing.devices import pick_device

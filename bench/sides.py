@@ -61,8 +61,8 @@ class Ours(Side):
             keep_freed_memory()  # as the commands do
         ON_CPU.onednn = False  # the same products as the peer's, on any processor
         self.model = load_gpt2(model_place, CPU)
-        tensors, self.card = load_tensors(adapter_path, "adapter")
-        settings = self.card["settings"]
+        tensors, self.metadata = load_tensors(adapter_path, "adapter")
+        settings = self.metadata["settings"]
         adapters = restore(self.model, weights_of(tensors), settings["widths"], settings["normalize"])
         self.plug = plugged_in(self.model, adapters.requires_grad_(True))
         self.plug.__enter__()  # for the life of the process
@@ -71,7 +71,7 @@ class Ours(Side):
         return backward(self.model, examples)[0]
 
     def answer(self, examples: list[Encoded]) -> list[str]:
-        return answer(self.model, examples, self.card["answer_limit"])
+        return answer(self.model, examples, self.metadata["answer_limit"])
 
 
 class Peer(Side):
@@ -80,7 +80,7 @@ class Peer(Side):
         import transformers
 
         transformers.logging.set_verbosity_error()
-        tensors, self.card = load_tensors(adapter_path, "adapter")
+        tensors, self.metadata = load_tensors(adapter_path, "adapter")
         self.ours = load_gpt2(model_place, CPU)
         embedding = self.ours.wte.weight  # with ANS
         self.ours.to("meta")  # only its tokenizer is needed from here on, and its weights must not count as the peer's
@@ -89,7 +89,7 @@ class Peer(Side):
         self.model.transformer.wte.weight = nn.Parameter(embedding)
         self.model.lm_head.weight = nn.Parameter(embedding[: self.ours.config.vocab_size])
         adapters.init(self.model)
-        channels, (attn_width, mlp_width) = self.ours.config.n_embd, self.card["settings"]["widths"]
+        channels, (attn_width, mlp_width) = self.ours.config.n_embd, self.metadata["settings"]["widths"]
         configs = [
             adapters.BnConfig(mh_adapter=first, output_adapter=not first, reduction_factor=factor, non_linearity="relu")
             for first, factor in ((True, channels / attn_width), (False, channels / mlp_width))
@@ -101,7 +101,7 @@ class Peer(Side):
                 theirs = holder.adapters["task"]
                 for part, linear in (("down", theirs.adapter_down[0]), ("up", theirs.adapter_up)):
                     linear.load_state_dict({k: tensors[f"{slot}.{layer}.{part}.{k}"] for k in ("weight", "bias")})
-                if self.card["settings"]["normalize"]:
+                if self.metadata["settings"]["normalize"]:
                     theirs.adapter_down.insert(0, nn.LayerNorm(channels, elementwise_affine=False))
 
     def backward(self, examples: list[Encoded]) -> float:
@@ -113,7 +113,7 @@ class Peer(Side):
         return loss.item()
 
     def answer(self, examples: list[Encoded], batch_size: int) -> list[str]:
-        limit, eos, answers = self.card["answer_limit"], self.ours.eos, {}
+        limit, eos, answers = self.metadata["answer_limit"], self.ours.eos, {}
         prompts = [example.prompt for example in examples]
         order = sorted(range(len(prompts)), key=lambda i: len(prompts[i]))
         for start in range(0, len(order), batch_size):

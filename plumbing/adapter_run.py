@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from plumbing.checkpoint import Checkpoint
 from plumbing.corpora import CannotScore
-from plumbing.files import cure
+from plumbing.files import with_advice
 from plumbing.process import UserError, explained
 from plumbing.run import Run
-from plumbing.stored import Card, load_tensors, save_tensors
+from plumbing.stored import Metadata, load_tensors, save_tensors
 
 ROUTE = "route."  # starts the names of the tensors that are statistics for route.py, not weights
 
@@ -31,22 +31,22 @@ class AdapterRun(Run):
         paths = self.folder.glob("adapters/*.safetensors")
         return sorted(path.stem for path in paths if not path.name.startswith("."))
 
-    def read_adapter(self, task: str) -> tuple[dict[str, Tensor], Card]:
-        with cure(f"Restore it from a copy, delete it, or train it again with --redo {task}."):
+    def read_adapter(self, task: str) -> tuple[dict[str, Tensor], Metadata]:
+        with with_advice(f"Restore it from a copy, delete it, or train it again with --redo {task}."):
             return load_tensors(self.weights_path(task), "adapter")
 
-    def load_file(self, task: str) -> tuple[dict[str, Tensor], Card]:
+    def load_file(self, task: str) -> tuple[dict[str, Tensor], Metadata]:
         self.require(task)
-        tensors, card = self.read_adapter(task)
-        self.check_backbone(task, card)
-        if self.cards.get(task, card) != card:
+        tensors, metadata = self.read_adapter(task)
+        self.check_backbone(task, metadata)
+        if self.metadata.get(task, metadata) != metadata:
             path = self.weights_path(task)
             raise UserError(f"{path} was replaced while this command ran. Run it again to score the new file.")
-        return tensors, card
+        return tensors, metadata
 
-    def load_adapter(self, task: str) -> tuple[dict[str, Tensor], Card]:
-        tensors, card = self.load_file(task)
-        return weights_of(tensors), card
+    def load_adapter(self, task: str) -> tuple[dict[str, Tensor], Metadata]:
+        tensors, metadata = self.load_file(task)
+        return weights_of(tensors), metadata
 
     @contextmanager
     def must_fit(self, task: str) -> Iterator[None]:
@@ -64,10 +64,10 @@ class AdapterRun(Run):
     def route_statistics(self) -> dict[str, dict[str, Tensor]]:
         return {
             task: {name.removeprefix(ROUTE): t for name, t in self.load_file(task)[0].items() if name.startswith(ROUTE)}
-            for task in self.cards
+            for task in self.metadata
         }
 
-    def read_card(self, task: str) -> Card:
+    def read_metadata(self, task: str) -> Metadata:
         return self.read_adapter(task)[1]
 
     def how_to_retrain(self, task: str) -> str:
@@ -78,5 +78,5 @@ class AdapterRun(Run):
 
     def save_adapter(self, weights: dict[str, Tensor], statistics: dict[str, Tensor], checkpoint: Checkpoint) -> None:
         tensors = weights | {ROUTE + name: tensor for name, tensor in statistics.items()}
-        card = save_tensors(self.weights_path(checkpoint.card["task"]), "adapter", tensors, checkpoint.card)
-        self.finish([card], checkpoint)
+        path = self.weights_path(checkpoint.metadata["task"])
+        self.finish([save_tensors(path, "adapter", tensors, checkpoint.metadata)], checkpoint)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from plumbing.download import check_digest, download
-from plumbing.files import BadFile, cure, read_text, text_digest
+from plumbing.files import BadFile, read_text, text_digest, with_advice
 from plumbing.formats import Row, read_amazon, read_srl, read_sst, read_woz
 from plumbing.process import UserError, cache_home, warn
 from plumbing.splits import describe, hold_out
@@ -51,7 +51,7 @@ CORPORA = {
     ),
     "srl": Corpus(
         read_srl,
-        ("nf1", "em"),
+        ("nf1_first", "nf1", "em"),
         {"adapters": 67.96, "lamol": 68.38},
         "https://dada.cs.washington.edu/qasrl/data/",
         {
@@ -128,7 +128,7 @@ class Source:
             except UserError as error:
                 raise CannotScore(error) from None
         advice = f"Mend it, or delete it to have it downloaded again from {url}. {way_out}"
-        with cure("Restore it from the repository." if self.folder == SAMPLE_FOLDER else advice):
+        with with_advice("Restore it from the repository." if self.folder == SAMPLE_FOLDER else advice):
             rows = list(corpus.read(path))
             if "dev" not in corpus.files and split != "test":
                 rows = hold_out(rows, ["dev"])[split]

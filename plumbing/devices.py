@@ -2,10 +2,14 @@
 
 import os
 import platform
-from contextlib import AbstractContextManager, nullcontext
+import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -14,9 +18,8 @@ from torch import Tensor, nn
 
 from plumbing.process import UserError
 
-# oneDNN and torch each keep a kernel for the last 1,024 shapes. Packed batches seldom repeat one, and it costs GBs.
-for cache_size in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-    os.environ.setdefault(cache_size, "32")
+THIS_THREAD = threading.local()
+LOCKS: WeakKeyDictionary[nn.Module, Any] = WeakKeyDictionary()  # not on the models, which have to be picklable
 
 
 @dataclass
@@ -29,15 +32,25 @@ class Tuning:
     onednn: bool = False  # see linear() and Linear
 
 
+class CpuTuning(Tuning):
+    @cached_property
+    def onednn(self) -> bool:  # type: ignore[override]
+        if not cpu_has_bfloat16():
+            return False
+        # oneDNN and torch each keep a kernel for the last 1,024 shapes. Packed batches seldom repeat one: it costs GBs.
+        for cache_size in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+            os.environ.setdefault(cache_size, "32")
+        return True
+
+
 def cpu_has_bfloat16() -> bool:
     """Without instructions for it, bfloat16 is slower than float32."""
-    has_instructions = torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
+    has_instructions = torch.backends.mkldnn.is_available() and torch.cpu.get_capabilities().get("avx512_bf16", False)
     return has_instructions and not os.environ.get("LIFELONG_PLAIN_CPU")
 
 
-ON_CPU = Tuning(
-    torch.float32, batch_cells=2048, cache_tokens=8192, check_every=1, few_rows=64, onednn=cpu_has_bfloat16()
-)
+ON_CPU = CpuTuning(torch.float32, batch_cells=2048, cache_tokens=8192, check_every=1, few_rows=64)
+del ON_CPU.onednn  # to be decided at the first product, so that importing touches nothing
 ON_CUDA = Tuning(torch.bfloat16, batch_cells=8192, cache_tokens=65536, check_every=8)
 ELSEWHERE = Tuning(torch.float32, batch_cells=4096, cache_tokens=16384, check_every=8)
 
@@ -66,13 +79,38 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return F.linear(x, weight, bias)
 
 
+@contextmanager
+def training_precision() -> Iterator[None]:
+    """Inside, this thread's Linear layers may round to bfloat16."""
+    before, THIS_THREAD.is_training = getattr(THIS_THREAD, "is_training", False), True
+    try:
+        yield
+    finally:
+        THIS_THREAD.is_training = before
+
+
 class Linear(nn.Linear):
     """On a CPU that has bfloat16, training multiplies in it. Answers stay exact, whatever batch they are in."""
 
     def forward(self, x: Tensor) -> Tensor:
-        if torch.is_grad_enabled() and suits_onednn(self.weight):  # not autocast: it slows the CPU's attention
+        # Not by autocast, which slows the CPU's attention.
+        if suits_onednn(self.weight) and getattr(THIS_THREAD, "is_training", False):
             return F.linear(x.bfloat16(), self.weight.bfloat16(), self.bias.bfloat16()).float()
         return linear(x, self.weight, self.bias)
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Inside, torch draws from `seed`. Afterwards the caller's random numbers go on as if we had drawn none."""
+    on_cpu = device.type == "cpu"
+    accelerators = [] if on_cpu else range(torch.get_device_module(device).device_count())
+    with torch.random.fork_rng(accelerators, device_type=device.type):
+        (torch.default_generator.manual_seed if on_cpu else torch.manual_seed)(seed)
+        yield
+
+
+def one_thread_at_a_time(model: nn.Module) -> AbstractContextManager[Any]:
+    return LOCKS.setdefault(model, threading.RLock())
 
 
 def pick_device(name: str | None) -> torch.device:

@@ -1,40 +1,41 @@
 """Writing files whole or not at all, and reading text, JSON and safetensors."""
 
-import codecs
 import errno
 import hashlib
-import inspect
 import json
 import math
 import os
-import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import torch
+from charset_normalizer import from_bytes
 from torch import Tensor
 
-from plumbing.process import PACKAGE, UserError, is_out_of_memory
+from plumbing.moved import forwarding
+from plumbing.process import UserError, is_out_of_memory, warn
 
+__getattr__ = forwarding(__name__)
+ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-WRITING_CURES = {
+WRITING_ADVICE = {
     **dict.fromkeys((errno.ENOSPC, errno.EDQUOT, errno.EFBIG), "Free some space, and the same command carries on."),
     **dict.fromkeys((errno.EACCES, errno.EPERM, errno.EROFS), "Make its folder writable, or work in a copy of it."),
 }
 
 
 class BadFile(UserError):
-    """A file that cannot be read. Whoever knows where it came from adds the cure."""
+    """A file that cannot be read. Whoever knows where it came from adds the advice."""
 
 
 @contextmanager
-def cure(advice: str) -> Iterator[None]:
+def with_advice(advice: str, kind: type[UserError] = BadFile) -> Iterator[None]:
     try:
         yield
-    except BadFile as error:
-        raise UserError(f"{error}. {advice}") from None
+    except kind as error:
+        raise UserError(f"{str(error).removesuffix('.')}. {advice}") from None
 
 
 @contextmanager
@@ -44,9 +45,9 @@ def writing(path: Path) -> Iterator[None]:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield
     except OSError as error:
-        if error.errno not in WRITING_CURES:
+        if error.errno not in WRITING_ADVICE:
             raise
-        raise UserError(f"Cannot write {path}: {error.strerror}. {WRITING_CURES[error.errno]}") from None
+        raise UserError(f"Cannot write {path}: {error.strerror}. {WRITING_ADVICE[error.errno]}") from None
 
 
 @contextmanager
@@ -64,45 +65,16 @@ def atomic(path: Path) -> Iterator[BinaryIO]:
             partial.unlink(missing_ok=True)
 
 
-@contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Keep other commands out of a folder. The system lets go when the process ends, however it ends."""
-    with writing(folder / ".lock"):
-        file = (folder / ".lock").open("wb")
-    with file:
-        try:
-            if sys.platform == "win32":
-                import msvcrt
-
-                msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
-            else:
-                import fcntl
-
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except (BlockingIOError, PermissionError):
-            raise UserError(f"Another command is using {folder}. Wait for it, or name another folder.") from None
-        for pattern in (".*.*.partial", "*/.*.*.partial"):  # left by a process that was killed as it wrote
-            for leftover in folder.glob(pattern):
-                leftover.unlink()
-        yield
-
-
 def read_text(path: Path) -> str:
-    """UTF-16 if a byte-order mark says so, or else UTF-8 or Windows-1252. All lines end alike."""
-    raw = path.read_bytes()
-    encoding = "utf-16" if raw[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
-    # Any character that is valid UTF-8 beyond ASCII rules Windows-1252 out, so that a damaged file is not misread.
-    if encoding != "utf-16" and not raw.isascii() and raw.decode(errors="ignore").isascii():
-        encoding = "cp1252"
-    try:
-        text = raw.decode(encoding)
-    except UnicodeDecodeError as error:
-        text = error.object[: error.start].decode(encoding) + "\0"
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
-    if (fault := text.find("\0")) >= 0:
-        line = text.count("\n", 0, fault) + 1
-        raise BadFile(f"{path}, line {line}: this is not text in UTF-8, UTF-16 or Windows-1252")
-    return text
+    """In the first of the ENCODINGS that fits. All lines end alike."""
+    # Not best(), nor any threshold: they judge how natural a text looks, and take some valid UTF-8 for Windows-1252.
+    fitting = from_bytes(path.read_bytes(), cp_isolation=ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
+    found = min(fitting, key=lambda match: ENCODINGS.index(match.encoding), default=None)
+    if found is None or "\0" in str(found):
+        raise BadFile(f"{path}, from line 1 on: this is not text in UTF-8, UTF-16 or Windows-1252")
+    if found.encoding == "cp1252":
+        warn(f"{path} is not valid UTF-8, so it was read as Windows-1252. If its accents look wrong, save it as UTF-8")
+    return str(found).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def parse_json(path: Path, text: str, first_line: int = 1) -> Any:
@@ -140,11 +112,6 @@ def write_json_lines(path: Path, rows: Iterable[Any]) -> None:
 
 def text_digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
-
-
-def code_digest(definition: type) -> str:
-    """The digest of the source file that defines a class: the same in a checkout and once installed."""
-    return text_digest(read_text(Path(inspect.getfile(definition))).replace(f"from {PACKAGE}", "from "))
 
 
 def file_digest(path: Path) -> str:

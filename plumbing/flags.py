@@ -10,7 +10,8 @@ from typing import NoReturn
 
 from plumbing.columns import Columns, parse_columns
 from plumbing.corpora import CORPORA
-from plumbing.process import PACKAGE, UserError
+from plumbing.moved import PACKAGE
+from plumbing.process import UserError
 from plumbing.task_names import parse_task, same_name
 
 
@@ -43,6 +44,11 @@ count, width, epochs = bounded(int, 10**9), bounded(int, 2**14), bounded(int, 10
 rate, factor = bounded(float, 1), bounded(float, 100, or_zero=True)
 
 
+def path(text: str) -> Path:
+    """A shell expands ~ only at the start of a word, and Python never."""
+    return Path(os.path.expanduser(text))
+
+
 def columns(text: str) -> Columns:
     try:
         return parse_columns(text)
@@ -68,11 +74,11 @@ def stream_parser(script: str, description: str, folder: str, redo_help: str) ->
     add, data = parser.add_argument, parser.add_mutually_exclusive_group()
     add("--tasks", nargs="+", required=True, metavar="TASK", help="the tasks, in the order to learn them: "
         f"{', '.join(CORPORA)}, or your own as FILE, FOLDER, NAME=FILE or NAME=TRAIN,TEST")  # fmt: skip
-    add("--out", type=Path, metavar="RUN", help="the run folder "
+    add("--out", type=path, metavar="RUN", help="the run folder "
         f"(default: runs/{folder}[-paper][-sample][-limitN][-seedS])")  # fmt: skip
     data.add_argument("--data-dir", metavar="DIR", help=DATA_DIR_HELP)
     data.add_argument("--sample", action="store_true", help="use the small bundled data (default: the real data)")
-    add("--recipe", choices=("fast", "paper"), default="fast", help="our settings or the paper's (default: fast)")
+    add("--recipe", choices=("fast", "paper"), help="our settings or the paper's (default: fast)")
     add("--epochs", type=epochs, metavar="E", help="passes over each task's examples (default: the recipe's)")
     add("--lr", type=rate, metavar="X", help="the peak learning rate (default: the recipe's)")
     add("--batch-size", type=count, metavar="B", help="examples in a step (default: the recipe's)")
@@ -94,6 +100,7 @@ def stream_parser(script: str, description: str, folder: str, redo_help: str) ->
 
 def check_stream(parser: argparse.ArgumentParser, flags: argparse.Namespace, name: str) -> argparse.Namespace:
     """Refuse flags that make no sense together, and name the run folder if the user has not."""
+    flags.recipe_named, flags.recipe = bool(flags.recipe), flags.recipe or "fast"  # a stopped task may have another
     parsed = [parse_task(word) for word in flags.tasks]
     names = {word: task for word, (task, _) in zip(flags.tasks, parsed, strict=True)}
     flags.tasks, flags.files = [task for task, _ in parsed], {task: files for task, files in parsed if files}
@@ -145,7 +152,7 @@ def lamol_flags(argv: Sequence[str] | None) -> argparse.Namespace:
 def evaluate_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = Parser(program("evaluate"), description="Score a run's tasks afresh.")
     add = parser.add_argument
-    add("run", type=Path, metavar="RUN", help="a run folder")
+    add("run", type=path, metavar="RUN", help="a run folder")
     add("--tasks", nargs="+", default=[], metavar="TASK", help="the tasks to score (default: all that the run knows)")
     add("--split", choices=("dev", "test"), help="the split to score (default: that of the stored score, or test)")
     add("--route", action="store_true", help="find each example's task, and show the confusion (default: name it)")
@@ -161,15 +168,16 @@ def evaluate_flags(argv: Sequence[str] | None) -> argparse.Namespace:
 def ask_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = Parser(program("ask"), description="Answer one input, a file of them, or each line of standard input.")
     add, inputs = parser.add_argument, parser.add_mutually_exclusive_group()
-    add("run", type=Path, metavar="RUN", help="a run folder")
+    add("run", type=path, metavar="RUN", help="a run folder")
     add("--task", help="the task (default: found for each input)")
     inputs.add_argument("--context", metavar="TEXT", help="one input (default: standard input, line by line)")
-    inputs.add_argument("--file", type=Path, metavar="INPUTS", help="inputs as CSV, TSV, JSON, JSON Lines or "
+    inputs.add_argument("--file", type=path, metavar="INPUTS", help="inputs as CSV, TSV, JSON, JSON Lines or "
         "SQuAD (default: standard input)")  # fmt: skip
     add("--question", default="", metavar="TEXT", help="for inputs without one (default: the task's own, if any)")
     add("--columns", type=columns, default={}, metavar="ROLES", help="those of --file, such as context=mr, or "
         "without a header context=1,question=2 (default: by the columns' names)")  # fmt: skip
-    add("--out", type=Path, metavar="FILE", help="where --file's answers go, as JSON Lines (default: standard output)")
+    add("--out", type=path, metavar="FILE", help="where --file's answers go, as JSON Lines (default: standard output)")
+    add("--seed", type=int, metavar="S", help="fixes the draws of --top-k (default: the task's own)")
     add_shared_flags(parser, top_k="1")
     flags = parser.parse_args(argv)
     if (flags.out or flags.columns) and not flags.file:
@@ -180,8 +188,8 @@ def ask_flags(argv: Sequence[str] | None) -> argparse.Namespace:
 def report_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = Parser(program("report"), description="Print the paper's tables from runs, as Markdown.")
     add = parser.add_argument
-    add("runs", nargs="+", type=Path, metavar="RUN", help="run folders, or their results.json files")
-    add("--plots", type=Path, metavar="DIR", help="draw plots into DIR; needs matplotlib (default: no plots)")
+    add("runs", nargs="+", type=path, metavar="RUN", help="run folders, or their results.json files")
+    add("--plots", type=path, metavar="DIR", help="draw plots into DIR; needs matplotlib (default: no plots)")
     return parser.parse_args(argv)
 
 

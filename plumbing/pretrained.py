@@ -11,7 +11,7 @@ import tiktoken
 from torch import Tensor
 
 from plumbing.download import Check, check_digest, download
-from plumbing.files import BadFile, cure, read_json, read_tensors, read_text
+from plumbing.files import BadFile, read_json, read_tensors, read_text, with_advice
 from plumbing.process import UserError, cache_home
 
 SHORT_NAMES = {
@@ -95,7 +95,7 @@ class ModelFiles:
 
     def config(self) -> dict[str, Any]:
         path = self.paths["config.json"]
-        with cure(self.advice):
+        with with_advice(self.advice):
             config = read_config(path)
         for key, value in ASSUMED.items():
             if config.get(key, value) != value:
@@ -104,7 +104,7 @@ class ModelFiles:
 
     def tokenizer(self) -> tiktoken.Encoding:
         vocab_path, merges_path, alphabet = (self.paths["vocab.json"], self.paths["merges.txt"], byte_alphabet())
-        with cure(self.advice):
+        with with_advice(self.advice):
             vocab = read_vocabulary(vocab_path)
             # tiktoken merges in the order of the token ids, so that has to be merges.txt's order.
             spellings = [*alphabet, *read_merges(merges_path), EOS_TEXT]
@@ -118,7 +118,7 @@ class ModelFiles:
     def weights(self, shapes: dict[str, tuple[int, ...]]) -> dict[str, Tensor]:
         """The tensors that `shapes` names, in float32 and laid out for nn.Linear."""
         path, weights = self.paths["model.safetensors"], {}
-        with cure(self.advice):
+        with with_advice(self.advice):
             stored = read_weights(path, self.sha256)
             for name, shape in shapes.items():
                 if name not in stored:

@@ -14,11 +14,21 @@ from contextlib import contextmanager
 from pathlib import Path
 from types import FrameType
 
-PACKAGE = __name__.removesuffix("plumbing.process")  # "lifelong_gpt." once installed, and empty in a checkout
-
 
 class UserError(Exception):
     """Something that the user can put right. The message says what, where and how."""
+
+
+class BadArgument(UserError, TypeError):
+    """A call from Python that cannot be meant."""
+
+
+class NoRoom(UserError):
+    """A question that is too long for the model."""
+
+
+class Diverged(UserError):
+    """A loss that is not finite."""
 
 
 class Stopped(KeyboardInterrupt):
@@ -137,8 +147,9 @@ def clock(seconds: float) -> str:
 class Progress:
     """A line on standard error: redrawn in place on a terminal, and written now and then in a log."""
 
-    def __init__(self, label: str, total: int, unit: str, done: int = 0, quiet: bool = False) -> None:
-        self.label, self.total, self.unit, self.first = label, total, unit, done
+    def __init__(self, label: str, total: int, unit: str, quiet: bool = False) -> None:
+        self.label, self.total, self.unit = label, total, unit
+        self.first: tuple[int, float] | None = None  # the first count and its time, since work may be resumed
         self.live = sys.stderr.isatty()
         self.started = self.shown = time.monotonic()
         self.work, self.quiet = 0, quiet  # a quiet one says nothing about work that is soon over
@@ -148,6 +159,7 @@ class Progress:
         self.work += work
         self.losses += [] if loss is None else [loss]
         now = time.monotonic()
+        first_done, first_time = self.first = self.first or (done, now)
         closing = done == self.total and (self.shown > self.started or not self.quiet)
         if not closing and now - self.shown < (1 if self.live else 15):
             return
@@ -156,8 +168,8 @@ class Progress:
         if self.losses:
             parts.append(f"loss {sum(self.losses) / len(self.losses):.3f}")
         parts.append(f"{self.work / elapsed:.0f} {self.unit}/s")
-        if self.total and done > self.first:
-            parts.append(f"{clock(elapsed / (done - self.first) * (self.total - done))} left")
+        if self.total and done > first_done:
+            parts.append(f"{clock((now - first_time) / (done - first_done) * (self.total - done))} left")
         line = "  ".join(parts)
         end = "" if self.live and done != self.total else "\n"
         print(f"\r{line:<72}" if self.live else line, end=end, file=sys.stderr, flush=True)

@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from plumbing.files import BadFile, cure, read_json, write_json
+from plumbing.files import BadFile, read_json, with_advice, write_json
 from plumbing.process import UserError
-from plumbing.stored import Card, check_format, read_record
+from plumbing.stored import Metadata, check_format, read_record
 
 MEASURED, CARRIED_OVER = "measured", "carried over"
 PER_TASK = ("scores", "intervals", "scoring", "settings", "trained_on", "replay", "sha256", "times", "hardware")
@@ -22,7 +22,7 @@ class Results(dict[str, Any]):
     def save(self) -> None:
         write_json(self.path, self)
 
-    def add_task(self, task: str, card: Card) -> None:
+    def add_task(self, task: str, card: Metadata) -> None:
         self["tasks"].append(task)
         self["settings"][task], self["trained_on"][task] = card["settings"], card["trained_on"]
         self["sha256"][task], self["times"][task] = card["sha256"], {}
@@ -85,7 +85,7 @@ class Results(dict[str, Any]):
 def finished_results(place: Path) -> Results:
     """The results in a run folder or a file, in which every task must have a score."""
     path = place / "results.json" if place.is_dir() else place
-    with cure("Name a run folder, or the results.json of one."):
+    with with_advice("Name a run folder, or the results.json of one."):
         if not path.is_file():
             raise BadFile(f"There is no {path}")
         check_format(path, record := read_json(path))

@@ -1,26 +1,26 @@
 """The run folder (docs/runs.md), as far as it is the same for every method."""
 
-import json
 import os
 from abc import ABC, abstractmethod
-from argparse import Namespace
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
 from torch import Tensor, nn
 
 from plumbing.checkpoint import Checkpoint
 from plumbing.corpora import CORPORA, SAMPLE_FOLDER, Source, download_folder
 from plumbing.devices import hardware
-from plumbing.files import BadFile, cure, locked, read_json_lines, tensor_digest, write_json, write_json_lines
+from plumbing.files import BadFile, read_json_lines, tensor_digest, with_advice, write_json, write_json_lines, writing
 from plumbing.formats import Row
+from plumbing.moved import forward_members
 from plumbing.own_tasks import OwnSource
 from plumbing.pretrained import is_folder
 from plumbing.process import UserError, release_freed_memory, say
 from plumbing.results import Results
-from plumbing.stored import Card, differences, read_record
+from plumbing.stored import Metadata, differences, read_record
 
 AnySource = Source | OwnSource
 KNOWN_BACKBONES = {
@@ -32,6 +32,21 @@ KNOWN_BACKBONES = {
 def backbone_name(digest: str) -> str:
     """A name that depends on the weights alone, not on where they were read from."""
     return KNOWN_BACKBONES.get(digest, f"the model with digest {digest[:12]}")
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keep other commands out of a folder. The system lets go when the process ends, however it ends."""
+    try:
+        with writing(folder / ".lock"):
+            held = FileLock(folder / ".lock", blocking=False).acquire()
+    except Timeout:
+        raise UserError(f"Another command is using {folder}. Wait for it, or name another folder.") from None
+    with held:
+        for pattern in (".*.*.partial", "*/.*.*.partial"):  # left by a process that was killed as it wrote
+            for leftover in folder.glob(pattern):
+                leftover.unlink()
+        yield
 
 
 def own_sources(path: Path, places: dict[str, Any]) -> dict[str, OwnSource]:
@@ -60,7 +75,7 @@ class Run(ABC):
         self.method = method
         self.memory = read_record(folder / "run.json", method, {"model": "", "data": {}, "command": "", "trained": []})
         self.own = own_sources(folder / "run.json", self.memory["data"])
-        self.cards: dict[str, Card] = {}
+        self.metadata: dict[str, Metadata] = {}  # by task
         self.remarks: dict[str, str] = {}  # by task, what else a reader of its score has to know
 
     @abstractmethod
@@ -71,7 +86,7 @@ class Run(ABC):
     def weights_path(self, task: str) -> Path: ...
 
     @abstractmethod
-    def read_card(self, task: str) -> Card: ...
+    def read_metadata(self, task: str) -> Metadata: ...
 
     @abstractmethod
     def how_to_retrain(self, task: str) -> str: ...
@@ -91,7 +106,7 @@ class Run(ABC):
         if flag:
             self.memory["model"] = str(Path(flag).expanduser().resolve()) if is_folder(flag) else flag
         elif not self.memory["model"]:
-            names = [self.read_card(task)["backbone"] for task in self.learnt()[:1]]
+            names = [self.read_metadata(task)["backbone"] for task in self.learnt()[:1]]
             self.memory["model"] = names[0] if names and names[0] in KNOWN_BACKBONES.values() else "gpt2"
         return self.memory["model"]
 
@@ -111,14 +126,10 @@ class Run(ABC):
     def is_own(self, task: str) -> bool:
         return task not in CORPORA
 
-    def overrides(self, task: str, flags: Namespace) -> dict[str, Any]:
-        """The flags that are for users' own tasks alone."""
-        return {name: getattr(flags, name) for name in ("labels", "metric", "answer_tokens") if self.is_own(task)}
-
     def read(self, model: nn.Module) -> None:
         """All that answering needs. Unlike open(), it writes nothing, so it works while another command trains."""
         self.backbone = tensor_digest(model.state_dict())
-        self.cards = {task: self.check_backbone(task, self.read_card(task)) for task in self.learnt()}
+        self.metadata = {task: self.check_backbone(task, self.read_metadata(task)) for task in self.learnt()}
         self.restore(model)
 
     @contextmanager
@@ -130,27 +141,27 @@ class Run(ABC):
             if self.learnt() and self.results["backbone"] not in ("", backbone_name(self.backbone)):
                 raise self.wrong_backbone(self.folder, self.results["backbone"])
             self.results["backbone"] = backbone_name(self.backbone)
-            self.take_stock(redo)
+            self.reconcile(redo)
             self.restore(model)
             self.save_memory()
             yield
             self.memory |= {"command": "", "trained": []}  # the command has ended, so there is nothing to resume
             self.save_memory()
 
-    def take_stock(self, redo: Sequence[str]) -> None:
+    def reconcile(self, redo: Sequence[str]) -> None:
         """Bring the results into line with the weights that are there."""
         for task in self.learnt():
             try:
-                self.cards[task] = self.check_backbone(task, self.read_card(task))
+                self.metadata[task] = self.check_backbone(task, self.read_metadata(task))
             except UserError:
                 if task not in redo:  # to redo a task is the cure for its file
                     raise
         for task in list(self.tasks):
-            if task not in self.cards:
+            if task not in self.metadata:
                 say(f"{task}: its weights are gone, so the run no longer knows it")
                 self.forget(task)
-        for task, card in self.cards.items():
-            if self.results["sha256"].get(task) != card["sha256"]:
+        for task, metadata in self.metadata.items():
+            if self.results["sha256"].get(task) != metadata["sha256"]:
                 say(f"{task}: found weights that have no results yet")
                 self.enter(task)
                 spent = self.checkpoint_path(task)  # left by a process that was killed just after it saved them
@@ -158,7 +169,7 @@ class Run(ABC):
                     spent.unlink()
         self.results.save()
 
-    def check_backbone(self, task: str, card: Card) -> Card:
+    def check_backbone(self, task: str, card: Metadata) -> Metadata:
         if card["backbone_sha256"] != self.backbone:
             raise self.wrong_backbone(self.weights_path(task), card["backbone"])
         return card
@@ -180,31 +191,19 @@ class Run(ABC):
             if task not in known:
                 raise UserError(f"{self.folder} has not learnt {task!r}. Its tasks are {', '.join(known)}.")
 
-    def card(
-        self, task: str, flags: Namespace, recipe: dict[str, Any], trained_on: dict[str, Any], code: str = ""
-    ) -> Card:
-        """All that decides what a task's training gives, as it will read back from a file."""
-        sample = flags.sample and not self.is_own(task)
-        settings = {"recipe": flags.recipe, "sample": sample, "limit": flags.limit, "seed": flags.seed}
-        settings |= recipe | self.overrides(task, flags)
-        backbone = {"backbone": backbone_name(self.backbone), "backbone_sha256": self.backbone}
-        return json.loads(
-            json.dumps({"task": task, "settings": settings, "trained_on": trained_on, "code": code} | backbone)
-        )
-
     def checkpoint_path(self, task: str) -> Path:
         return self.folder / "checkpoints" / f"{task}.safetensors"
 
-    def checkpoint(self, card: Card, redo: bool) -> Checkpoint:
+    def checkpoint(self, card: Metadata, redo: bool) -> Checkpoint:
         return Checkpoint(self.checkpoint_path(card["task"]), card, redo)
 
-    def finish(self, cards: list[Card], checkpoint: Checkpoint, **times: float) -> None:
+    def finish(self, cards: list[Metadata], checkpoint: Checkpoint, **times: float) -> None:
         """Record tasks whose weights have just been saved. Tasks that were trained together share the time."""
         seconds = round(checkpoint.seconds / len(cards), 1)
         checkpoint.path.unlink(missing_ok=True)
-        for card in cards:
-            task = card["task"]
-            self.cards[task] = card
+        for metadata in cards:
+            task = metadata["task"]
+            self.metadata[task] = metadata
             self.enter(task)
             self.results["times"][task] = {"train_seconds": seconds, **times}
             self.results["hardware"][task] = hardware(self.device)
@@ -218,7 +217,7 @@ class Run(ABC):
 
     def enter(self, task: str) -> None:
         self.forget(task)
-        self.results.add_task(task, self.cards[task])
+        self.results.add_task(task, self.metadata[task])
 
     def forget(self, task: str) -> None:
         """Drop all that was measured with a task's former weights."""
@@ -230,9 +229,9 @@ class Run(ABC):
             if path.stem == task or path.stem.startswith(f"{task}+"):
                 path.unlink()
 
-    def skip(self, wanted: Card) -> None:
+    def skip(self, wanted: Metadata) -> None:
         task, remark = wanted["task"], ""
-        if changed := differences(self.cards[task], wanted):
+        if changed := differences(self.metadata[task], wanted):
             self.remarks[task] = f"trained with {changed}. To train it again, {self.how_to_retrain(task)}"
             remark = f". It was {self.remarks[task]}"
         print(f"{task}: already learnt, so skipped{remark}")
@@ -253,10 +252,13 @@ class Run(ABC):
     def probe(self, task: str) -> tuple[list[Row], list[str]]:
         """The examples to ask again after later tasks, and their first answers. Empty if none are kept."""
         path = self.predictions_path(task, "probe")
-        with cure("Delete it, and it will be made anew."):
+        with with_advice("Delete it, and it will be made anew."):
             rows = read_json_lines(path) if path.exists() else []
             try:
                 examples = [{key: row[key] for key in ("context", "question", "answers")} for row in rows]
                 return examples, [row["prediction"] for row in rows]
             except (KeyError, TypeError):
                 raise BadFile(f"{path} has a line that is not an example with a prediction") from None
+
+
+forward_members(Run)

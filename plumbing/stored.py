@@ -7,11 +7,11 @@ from typing import Any
 
 from torch import Tensor
 
-from plumbing.files import BadFile, cure, read_json, read_tensors, tensor_digest, text_digest, write_tensors
+from plumbing.files import BadFile, read_json, read_tensors, tensor_digest, text_digest, with_advice, write_tensors
 from plumbing.process import UserError
 
 FORMAT = 1
-Card = dict[str, Any]  # what a file of tensors says about itself
+Metadata = dict[str, Any]  # what a file of tensors says about itself
 
 
 def check_format(path: Path, record: Any) -> None:
@@ -25,7 +25,7 @@ def read_record(path: Path, method: str, empty: dict[str, Any]) -> dict[str, Any
     """One of a run's JSON files, which must have the keys of `empty`. If there is none yet, `empty`."""
     if not path.exists():
         return {"format": FORMAT, "method": method, **empty}
-    with cure("Move it away and it will be made anew: the weights do not depend on it."):
+    with with_advice("Move it away and it will be made anew: the weights do not depend on it."):
         record = read_json(path)
         check_format(path, record)
         if record.get("method", method) != method:
@@ -36,35 +36,35 @@ def read_record(path: Path, method: str, empty: dict[str, Any]) -> dict[str, Any
     return record
 
 
-def seal(tensors: Mapping[str, Tensor], card: Card) -> str:
-    return text_digest(tensor_digest(tensors) + json.dumps(card | {"sha256": ""}, sort_keys=True))
+def checksum(tensors: Mapping[str, Tensor], metadata: Metadata) -> str:
+    return text_digest(tensor_digest(tensors) + json.dumps(metadata | {"sha256": ""}, sort_keys=True))
 
 
-def save_tensors(path: Path, kind: str, tensors: Mapping[str, Tensor], card: Card) -> Card:
-    card = card | {"format": FORMAT}
-    card["sha256"] = seal(tensors, card)
-    write_tensors(path, tensors, {kind: json.dumps(card, sort_keys=True)})
-    return card
+def save_tensors(path: Path, kind: str, tensors: Mapping[str, Tensor], card: Metadata) -> Metadata:
+    metadata = card | {"format": FORMAT}
+    metadata["sha256"] = checksum(tensors, metadata)
+    write_tensors(path, tensors, {kind: json.dumps(metadata, sort_keys=True)})
+    return metadata
 
 
-def load_tensors(path: Path, kind: str) -> tuple[dict[str, Tensor], Card]:
-    tensors, metadata = read_tensors(path)
+def load_tensors(path: Path, kind: str) -> tuple[dict[str, Tensor], Metadata]:
+    tensors, header = read_tensors(path)
     try:
-        card = json.loads(metadata[kind])
+        metadata = json.loads(header[kind])
     except (KeyError, TypeError, ValueError, RecursionError):
         raise BadFile(f"{path} is no {kind} of this program's") from None
-    check_format(path, card)
-    if card.get("sha256") != seal(tensors, card):
+    check_format(path, metadata)
+    if metadata.get("sha256") != checksum(tensors, metadata):
         raise BadFile(f"{path} has been damaged or altered: its checksum is wrong")
-    return tensors, card
+    return tensors, metadata
 
 
-def differences(old: Card, new: Card) -> str:
+def differences(old: Metadata, new: Metadata, new_is: str = "now") -> str:
     """What a task was trained with, where that is not what is asked for now. Empty if all is the same."""
     found = [
-        f"{key} {json.dumps(old['settings'].get(key))} (now {json.dumps(value)})"
+        f"{key} {json.dumps(old['settings'].get(key))} ({new_is} {json.dumps(value)})"
         for key, value in new["settings"].items()
         if old["settings"].get(key) != value
     ]
-    others = {"trained_on": "other data", "code": "another adapter.py", "backbone": f"backbone {old['backbone']}"}
+    others = {"trained_on": "other data", "backbone": f"backbone {old['backbone']}"}
     return ", ".join(found + [words for key, words in others.items() if old[key] != new[key]])

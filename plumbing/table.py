@@ -1,25 +1,32 @@
 """The table of scores that each command ends with."""
 
-from argparse import Namespace
 from statistics import mean
 from typing import Any
 
 from plumbing.corpora import CORPORA
 from plumbing.flags import command_line
-from plumbing.process import UserError, clock
+from plumbing.process import clock
 from plumbing.results import CARRIED_OVER, Results, Score
 from plumbing.run import Run
+
+
+def other_metric(results: Results, task: str) -> str | None:
+    """The metric that leads a built-in task's stored scores, if it is not the one that stands beside the paper's."""
+    first = next(iter(results["scores"][task]))
+    return first if task in CORPORA and first != CORPORA[task].metrics[0] else None
 
 
 def caveats(results: Results, task: str) -> dict[str, str]:
     """Why a task's score cannot stand beside the paper's: a short mark for each reason, and the reason."""
     scoring, limit = results["scoring"][task], results["settings"][task]["limit"]
+    metric = other_metric(results, task)
     origins = {scoring["origin"], results["trained_on"][task]["origin"]}
     reasons = {
         ("sample", "the sample is model-labelled, so these scores are not the paper's"): "sample" in origins,
         ("custom data", "the data is not the published data"): "custom" in origins,
         (f"limit {limit}", f"about {limit} examples of each split"): limit,
         (scoring["split"], f"scored on the {scoring['split']} split"): scoring["split"] != "test",
+        (f"{task} by {metric}", f"scored by {metric}, which is not the paper's metric; evaluate.py adds that"): metric,
     }
     return dict(reason for reason, holds in reasons.items() if holds)
 
@@ -91,19 +98,6 @@ def routing_table(tasks: list[str], scores: dict[str, Score]) -> str:
 def print_ending(run: Run) -> None:
     print(score_table(run.results, run.remarks))
     print(f"The run is in {run.folder}")
-    given = ["--context", "TEXT"] + ["--question", "TEXT"] * run.cards[run.tasks[-1]]["needs_question"]
+    given = ["--context", "TEXT"] + ["--question", "TEXT"] * run.metadata[run.tasks[-1]]["needs_question"]
     print(f"Next, ask it: {command_line('ask', run.folder, '--task', run.tasks[-1], *given)}")
     print(f"Or score every task afresh: {command_line('evaluate', run.folder)}")
-
-
-def print_rescored(run: Run, asides: dict[str, Score], flags: Namespace) -> None:
-    """evaluate.py's ending. The `asides` are shown in place of the stored scores, and never saved."""
-    for task, aside in asides.items():
-        run.results.put(task, aside)
-        run.remarks[task] = "shown here only; results.json keeps the run's own score"
-    print(score_table(run.results, run.remarks) + (routing_table(run.tasks, asides) if flags.route else ""))
-    if unscored := [task for task in flags.tasks or run.tasks if not run.results.is_scored(task)]:
-        raise UserError(f"{', '.join(unscored)} could not be scored; the warnings above say why.")
-    print(f"The run is in {run.folder}, and its answers are in {run.folder / 'predictions'}")
-    another_way = ("--split", "dev") if flags.top_k else ("--top-k", 20)
-    print(f"Next, score it another way: {command_line('evaluate', run.folder, *another_way)}")

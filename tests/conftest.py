@@ -2,11 +2,11 @@ import json
 import os
 import shutil
 import threading
-import urllib.request
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
+import requests
 import torch
 from helpers import CPU, ROOT, write_tiny_model
 
@@ -25,14 +25,14 @@ def sealed_off(monkeypatch, tmp_path):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr(download, "RETRY_PAUSES", (0, 0))
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    send = requests.adapters.HTTPAdapter.send  # which every request and every redirect goes through
 
-    def urlopen(request, timeout):
-        if not request.full_url.startswith("http://127.0.0.1:"):
-            raise OSError("no network")
-        return direct.open(request, timeout=timeout)
+    def send_on_loopback(adapter, request, **options):
+        if not request.url.startswith("http://127.0.0.1:"):
+            raise requests.ConnectionError("no network")
+        return send(adapter, request, **options | {"proxies": {}})
 
-    monkeypatch.setattr(urllib.request, "urlopen", urlopen)
+    monkeypatch.setattr(requests.adapters.HTTPAdapter, "send", send_on_loopback)
     torch.manual_seed(0)
 
 

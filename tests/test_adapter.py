@@ -45,6 +45,18 @@ def test_only_the_adapters_that_are_plugged_in_count(model):
     assert model(batch).equal(pretrained)
 
 
+def test_the_outer_adapters_are_back_after_an_inner_with(model):
+    outer, inner = (Adapters(model, (4, 6), True, up_std=0.5) for _ in range(2))
+    pretrained = model.logits([5, 6])
+    with plugged_in(model, outer):
+        before = model.logits([5, 6])
+        with plugged_in(model, inner):
+            assert not model.logits([5, 6]).allclose(before)
+        with plugged_in(model, None):
+            assert model.logits([5, 6]).equal(pretrained)
+        assert model.logits([5, 6]).equal(before)
+
+
 def test_new_adapters_are_all_that_can_train_and_restored_ones_are_frozen(model):
     adapters = Adapters(model, (4, 6), True)
     with plugged_in(model, adapters):

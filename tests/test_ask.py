@@ -17,7 +17,8 @@ import route
 from data import Example, tokenize
 from gpt2 import pack
 from plumbing.devices import ON_CPU
-from plumbing.files import locked, read_json_lines
+from plumbing.files import read_json_lines
+from plumbing.run import locked
 
 SST_QUESTION = "Is this review negative or positive?"
 

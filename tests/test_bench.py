@@ -13,7 +13,8 @@ from bench.compare import useful_flops
 from bench.harness import windows
 from bench.sides import Ours, Peer
 from bench.techniques import WITHOUT, Switchable, question_last
-from data import encode, load, plan_epoch
+from commands.tasks import load
+from data import encode, plan_epoch
 from plumbing.corpora import SAMPLE_FOLDER, Source
 from train import backward
 

@@ -6,7 +6,8 @@ from collections import Counter
 import pytest
 from helpers import CPU
 
-from data import Example, answer_limit, batches, detokenize, encode, load, plan_epoch, subset, tokenize
+from commands.tasks import load
+from data import Example, answer_limit, batches, detokenize, encode, plan_epoch, subset, tokenize
 from evaluate import answer
 from gpt2 import load_gpt2
 from plumbing.corpora import CORPORA, SAMPLE_FOLDER, Source

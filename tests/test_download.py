@@ -158,7 +158,7 @@ def test_data_is_downloaded_once(teach, publisher):
         (lambda handler: handler.send_error(429), 3),
         (lambda handler: time.sleep(0.6), 3),
         (lambda handler: (handler.send(b"label,", 1000), time.sleep(0.6)), 3),
-        (redirect(TRAIN_FILE), 5),  # urllib gives up on a loop
+        (redirect(TRAIN_FILE), 31),  # requests gives up on a loop
     ],
     ids=["404", "wrong", "500", "cut", "429", "silent", "stalled", "loop"],
 )

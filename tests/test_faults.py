@@ -130,7 +130,7 @@ def exhaust_cuda():
 
 
 @pytest.mark.parametrize("exhaust", [lambda: torch.ones(2**60), lambda: bytes(2**62), exhaust_cuda])
-@pytest.mark.parametrize("function", ["train.backward", "plumbing.files.raw_bytes", "evaluate.restore"])
+@pytest.mark.parametrize("function", ["train.backward", "plumbing.files.raw_bytes", "commands.metadata.restore"])
 def test_too_little_memory_is_never_blamed_on_a_file(teach, refused, monkeypatch, function, exhaust):
     before = stored_bytes(run := teach("sst"))
     strike(monkeypatch, function, run, "adapters/*", exhaust)

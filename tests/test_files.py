@@ -9,7 +9,7 @@ import pytest
 
 from plumbing import records
 from plumbing.columns import parse_columns, read_entries
-from plumbing.files import BadFile
+from plumbing.files import BadFile, read_text
 
 ROWS = [("Café, “open”; 5 €", "yes"), ('He said "no"', "no"), ("two\nlines", "yes"), ("007", "no")]
 OBJECTS = [{"text": text, "label": label} for text, label in ROWS]
@@ -80,6 +80,21 @@ def test_no_damage_to_a_file_gives_anything_but_examples_or_a_refusal(read):
             assert "file.dat, " in str(error)
             outcomes.add(BadFile)
     assert outcomes == {list, BadFile}
+
+
+@pytest.mark.parametrize("raw", [b"caf\xe9", b"\xc3\xa9 \xe9"], ids=["windows", "damaged utf-8"])
+def test_a_file_that_is_read_as_windows_1252_is_said_to_be(read, capsys, raw):
+    assert read(b"text,label\n" + raw + b",a") == [(raw.decode("cp1252"), "a")]
+    assert "file.dat is not valid UTF-8, so it was read as Windows-1252" in capsys.readouterr().err
+
+
+def test_valid_utf_8_is_never_taken_for_anything_else(tmp_path, capsys):
+    rng = random.Random(0)
+    for _ in range(200):
+        text = "".join(rng.choices([*"é€¿½ü\\字\x01", "word ", "charset=cp1252 "], k=rng.randint(0, 12)))
+        (tmp_path / "file").write_text(text, encoding=rng.choice(["utf-8", "utf-8-sig"]))
+        assert read_text(tmp_path / "file") == text
+    assert not capsys.readouterr().err
 
 
 def test_stray_quotes_in_a_tsv_are_text(read):
@@ -164,9 +179,9 @@ def test_inputs_alone_need_no_answers_and_no_separator(read):
         ('// exported\n[{"text": "a", "label": "b"}]', "", "line 1: not valid JSON"),
         ('[{"text": "a", "label": "b"}, 3]', "", "item 2: expected an object"),
         ('{"text": {"0": "a"}, "label": "b"}', "", 'the context is {"0": "a"}, not a text'),
-        (b"PK\x03\x04\x14\x00", "", "line 1: this is not text .* Save it as CSV"),
-        (b"text,label\n\xc3\xa9,a\n\xe9,b\n", "", "line 3: this is not text"),
-        ("text,label\na,b\nc,d".encode("utf-16")[:-1], "", "line 3: this is not text"),
+        (b"PK\x03\x04\x14\x00", "", "this is not text .* Save it as CSV"),
+        (b"text,label\n\x81,a\n", "", "this is not text"),
+        ("text,label\na,b\nc,d".encode("utf-16")[:-1], "", "this is not text"),
         pytest.param("[" * 100_000, "", "nested more than 32 deep", id="very deep"),
         pytest.param("[" * 40 + "]" * 40, "", "nested more than 32 deep", id="deep"),
         pytest.param(f"text,label\n{'x' * 1_000_001},a", "", "line 2: a field has more than 1,000,000", id="long cell"),

@@ -1,6 +1,7 @@
 """Runs that were stored in format 1 open whole. Never change the files in format1/: users have runs like them.
 
-Each has learnt sst, woz and tickets.csv on a toy backbone, and was stopped in the first step of srl.
+adapters/ and lamol/ have learnt sst, woz and tickets.csv on a toy backbone, and were stopped in the first step of srl.
+In 67300be/, that commit has learnt sst, srl and woz with each method, once to the end and once stopped in srl.
 """
 
 import random
@@ -15,10 +16,11 @@ import evaluate
 import lamol
 import report
 import train
+from plumbing.adapter_run import weights_of
 from plumbing.files import read_json_lines, read_tensors, write_tensors
-from plumbing.stored import load_tensors
+from plumbing.process import cache_home
 
-FLAGS = ["--sample", "--limit", "4", "--epochs", "2", "--lr", "0.01", "--device", "cpu"]
+FLAGS = ["--sample", "--limit", "4", "--device", "cpu"]
 
 
 def write_backbone(folder):
@@ -50,11 +52,50 @@ def test_it_gives_its_stored_answers_and_scores(run, capsys):
     assert f"| {before['scores']['sst']['em']:.2f} (" in capsys.readouterr().out
 
 
-def test_its_checkpoint_opens_and_it_learns_on(run):
-    tensors, card = load_tensors(run / "checkpoints/srl.safetensors", "checkpoint")
-    assert card["step"] == 1 and "0.exp_avg" in tensors
+def test_its_checkpoint_resumes_with_the_recipe_that_it_has(run, capsys):
     adapters = {name: raw for name, raw in stored_bytes(run).items() if name.startswith("adapters/")}
-    script, widths = (train, ["--widths", "2", "3"]) if adapters else (lamol, [])
-    script.main(["--tasks", "srl", "--redo", "srl", "--out", str(run), *FLAGS, *widths])
+    (train if adapters else lamol).main(["--tasks", "srl", "--out", str(run), *FLAGS])
+    assert "srl: resuming after step 1" in capsys.readouterr().err
     assert sorted(results(run)["scores"]) == ["srl", "sst", "tickets", "woz"]
-    assert adapters.items() <= stored_bytes(run).items()
+    assert results(run)["settings"]["srl"]["lr"] == 0.01 and adapters.items() <= stored_bytes(run).items()
+
+
+@pytest.fixture
+def released(tmp_path):
+    write_backbone(cache_home() / "models/toy/backbone")
+    return shutil.copytree(ROOT / "tests/format1/67300be", tmp_path / "released")
+
+
+@pytest.mark.parametrize(("script", "name"), [(train, "adapters"), (lamol, "lamol")])
+def test_a_stopped_run_of_the_release_ends_as_its_unbroken_one_did(released, capsys, script, name):
+    def weights(run):
+        return {path.name: weights_of(read_tensors(path)[0]) for path in run.rglob("*.safetensors")}
+
+    stopped, finished = released / f"{name}-stopped", released / f"{name}-finished"
+    more = ["--widths", "2", "3"] if script is train else ["--real", "--gamma", "0.5"]
+    script.main(["--tasks", "sst", "srl", "--out", str(stopped), *FLAGS, "--epochs", "2", "--lr", "0.01", *more])
+    out, err = capsys.readouterr()
+    assert "sst: already learnt, so skipped\n" in out and "srl: resuming after step 2" in err
+    script.main(["--tasks", "woz", "--out", str(stopped), *FLAGS, "--epochs", "2", "--lr", "0.01", *more])
+    # The first weights of woz's adapters come from torch's generator, and Adam magnifies another CPU's rounding.
+    found, expected = ({k: v for k, v in weights(run).items() if "woz" not in k} for run in (stopped, finished))
+    differences = torch.cat(
+        [(found[file][k] - t).abs().flatten() for file in expected for k, t in expected[file].items()]
+    )
+    assert differences.quantile(0.95) < 1e-4
+
+
+@pytest.mark.parametrize("name", ["adapters", "lamol"])
+def test_a_finished_run_of_the_release_reports_with_its_metric_named_and_can_gain_the_new_one(released, capsys, name):
+    run = released / f"{name}-finished"
+    before, answers = results(run), stored_bytes(run)
+    report.main([str(run)])
+    old = capsys.readouterr().out
+    assert "srl by nf1" in old and "| srl | woz | srl (nf1) |" in old
+    evaluate.main([str(run), "--device", "cpu"])
+    assert stored_bytes(run) == answers and next(iter(results(run)["scores"]["srl"])) == "nf1_first"
+    assert all(scores.items() <= results(run)["scores"][task].items() for task, scores in before["scores"].items())
+    assert report.score_matrix(results(run)) == report.score_matrix(before)
+    capsys.readouterr()
+    report.main([str(run)])
+    assert "(nf1)" not in capsys.readouterr().out

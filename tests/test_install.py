@@ -1,10 +1,11 @@
 """The wheel holds the flat scripts under one name, and they do from any folder what they do in a checkout."""
 
 import os
+import re
 import subprocess
 import sys
 import zipfile
-from importlib.metadata import PathDistribution
+from importlib.metadata import PathDistribution, requires
 
 import pytest
 from helpers import ROOT, stored_bytes
@@ -30,7 +31,17 @@ def test_the_wheel_has_one_package_with_every_script_and_the_requirements(site):
     assert [(point.name, point.module) for point in installed.entry_points] == [
         ("lifelong-gpt", "lifelong_gpt.__main__")
     ]
-    needed = [line for line in installed.requires if "extra" not in line] + ["pytest>=8"]
+    brought = tuple(
+        re.match(r"[\w-]+", line)[0]
+        for name in ("torch", "tiktoken", "requests")
+        for line in requires(name)
+        if "extra" not in line
+    )
+    needed = [
+        line
+        for line in installed.requires
+        if "extra" not in line and not line.replace("-", "_").startswith(brought) and not line.startswith(brought)
+    ] + ["pytest>=8"]
     listed = (ROOT / "requirements.txt").read_text(encoding="utf-8").split()
     assert sorted(map(sorted, needed)) == sorted(
         map(sorted, listed)
@@ -38,7 +49,7 @@ def test_the_wheel_has_one_package_with_every_script_and_the_requirements(site):
 
 
 def test_the_command_and_the_import_work_beside_a_users_own_data_py(site, teach, quick, tmp_path):
-    for name in ("data", "train", "evaluate", "plumbing"):
+    for name in ("data", "train", "evaluate", "plumbing", "commands"):
         (tmp_path / f"{name}.py").write_text("raise SystemExit('the wrong module')", encoding="utf-8")
 
     def python(*words):
@@ -48,5 +59,5 @@ def test_the_command_and_the_import_work_beside_a_users_own_data_py(site, teach,
     said = python("-m", "lifelong_gpt", "train", "--tasks", "sst", "--sample", "--out", "installed", *quick)
     assert "lifelong-gpt ask installed --task sst" in said
     assert stored_bytes(tmp_path / "installed") == stored_bytes(teach("sst"))
-    imports = "from lifelong_gpt import answer, load_run, lamol, report"
+    imports = "from lifelong_gpt import answer, load_run, lamol, report; from lifelong_gpt.train import Lesson"
     assert python("-c", f"{imports}; print(answer(load_run('run'), ['Dull.'])[0].task)") == "sst\n"

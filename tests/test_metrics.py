@@ -4,7 +4,8 @@ import random
 
 import pytest
 
-from data import Example, load
+from commands.tasks import load
+from data import Example
 from evaluate import grade, nf1, parse_turn, summarize
 
 DIALOGUE = ("joint_goal", "request", "turn_goal", "dialogue_average")
@@ -35,7 +36,8 @@ def test_nf1(prediction, gold, f1):
 def test_any_gold_answer_counts_and_exact_means_exact():
     example = Example("", "", ("in 1911", "after the flood"))
     marks = grade([example] * 3, ["after the flood", "After the flood.", "1911"])
-    assert marks == [{"em": 1, "nf1": 1}, {"em": 0, "nf1": 1}, {"em": 0, "nf1": pytest.approx(2 / 3)}]
+    assert [(mark["em"], mark["nf1"]) for mark in marks] == [(1, 1), (0, 1), (0, pytest.approx(2 / 3))]
+    assert [mark["nf1_first"] for mark in marks] == [0, 0, pytest.approx(2 / 3)]
 
 
 def test_parse_turn():

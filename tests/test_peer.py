@@ -5,7 +5,7 @@ import torch
 from helpers import CPU
 from torch.testing import assert_close
 
-from data import load
+from commands.tasks import load
 from gpt2 import generate, load_gpt2, pack
 from plumbing.files import read_tensors, write_tensors
 

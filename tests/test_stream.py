@@ -7,11 +7,12 @@ import weakref
 import pytest
 from helpers import CPU, results, stored_bytes, write_tiny_model
 
+import adapter
 import evaluate
 import train
 from adapter import Adapter, Adapters, plugged_in
 from data import tokenize
-from gpt2 import pack
+from gpt2 import load_gpt2, pack
 from plumbing import stored
 from plumbing.adapter_run import AdapterRun
 from plumbing.corpora import CORPORA
@@ -34,6 +35,7 @@ def test_a_stream_records_scores_stages_and_evidence(teach, capsys):
     run = teach("sst srl woz")
     record, out = results(run), capsys.readouterr().out
     assert (record["format"], record["method"], record["tasks"]) == (1, "adapters", ["sst", "srl", "woz"])
+    assert list(record["scores"]["srl"]) == ["nf1_first", "nf1", "em"]
     assert set(record["scores"]["woz"]) == {"joint_goal", "turn_goal", "request", "dialogue_average"}
     assert [statuses(stage) for stage in record["stages"]] == [
         {"sst": "measured"},
@@ -116,15 +118,14 @@ def test_other_settings_are_named_and_overwrite_nothing(teach, capsys, flags, na
     assert (stored_bytes(run), results(run)) == before
 
 
-def test_other_data_and_other_code_are_named(teach, data_dir, capsys, monkeypatch):
+def test_other_data_is_named(teach, data_dir, capsys):
     teach("sst", "--limit", 999, "--epochs", 1, data=["--data-dir", data_dir])
     assert "not the published file" in capsys.readouterr().err
     for split in ("train", "test"):
         with (data_dir / f"sst/{split}_binary_sent.csv").open("a", encoding="utf-8") as file:
             file.write("1,One more.\n")
-    monkeypatch.setattr(train, "code_digest", lambda _: "edited")
     run = teach("sst", "--limit", 999, "--epochs", 1, data=["--data-dir", data_dir])
-    assert "trained with other data, another adapter.py" in capsys.readouterr().out
+    assert "trained with other data. To" in capsys.readouterr().out
     assert results(run)["scoring"]["sst"]["examples"] == 61
 
 
@@ -179,8 +180,7 @@ def test_changed_answers_are_noticed_and_the_task_is_scored_afresh(teach, capsys
 
 
 def test_a_backbone_that_thawed_is_noticed(teach, monkeypatch, tmp_path):
-    load_gpt2 = train.load_gpt2
-    monkeypatch.setattr(train, "load_gpt2", lambda *args: load_gpt2(*args).requires_grad_(True))
+    monkeypatch.setattr("commands.train.load_gpt2", lambda *args: load_gpt2(*args).requires_grad_(True))
     with pytest.raises(RuntimeError, match="changed the backbone"):
         teach("sst")
     assert not list(tmp_path.glob("run/adapters/*"))
@@ -339,7 +339,7 @@ def test_scoring_20_tasks_takes_one_backbone_and_one_set_of_adapters_at_a_time(t
         monkeypatch.setitem(CORPORA, name, CORPORA["sst"])
         shutil.copytree(data_dir / "sst", data_dir / name)
         shutil.copyfile(run / "adapters/sst.safetensors", run / f"adapters/{name}.safetensors")
-    backbones, in_memory, most, restore = set(), weakref.WeakSet(), [], evaluate.restore
+    backbones, in_memory, most, restore = set(), weakref.WeakSet(), [], adapter.restore
 
     def counting_restore(model, *rest):
         adapters = restore(model, *rest)
@@ -348,7 +348,7 @@ def test_scoring_20_tasks_takes_one_backbone_and_one_set_of_adapters_at_a_time(t
         most.append(len(in_memory))
         return adapters
 
-    monkeypatch.setattr(evaluate, "restore", counting_restore)
+    monkeypatch.setattr("commands.metadata.restore", counting_restore)
     rescore(run, "--data-dir", data_dir)
     assert len(results(run)["scores"]) == 20
     assert len(backbones) == max(most) == 1

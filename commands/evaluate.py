@@ -1,0 +1,138 @@
+"""evaluate.py's command: a run's scores, when they are measured and when they are carried over."""
+
+import time
+from argparse import Namespace
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from commands.metadata import read_learnt, read_metrics
+from commands.tasks import load
+from data import Example, subset
+from evaluate import predict, summarize
+from gpt2 import GPT2, load_gpt2
+from plumbing.adapter_run import AdapterRun
+from plumbing.corpora import CannotScore
+from plumbing.devices import pick_device
+from plumbing.flags import command_line, evaluate_flags
+from plumbing.model_run import existing_run
+from plumbing.process import UserError, command, warn
+from plumbing.results import Score
+from plumbing.run import Run
+from plumbing.table import routing_table, score_line, score_table
+from route import Router
+
+PROBE_SIZE = 16  # examples of each task that are asked again after every later task
+
+
+def load_split(run: Run, task: str, split: str, download: bool = True) -> tuple[list[Example], dict[str, Any]]:
+    """A finished task is scored on the kind and amount of data that it was trained with."""
+    settings = run.metadata[task]["settings"]
+    return load(run.source(task, settings["sample"], download), task, split, settings["limit"])
+
+
+def ask(model: GPT2, run: Run, tasks: Sequence[str], examples: Sequence[Example], top_k: int = 1) -> list[str]:
+    """Answer each example as its task: one backbone, and one batch for each task's adapters."""
+    predictions: dict[int, str] = {}
+    for task in dict.fromkeys(tasks):
+        rows = [row for row in range(len(tasks)) if tasks[row] == task]
+        some, seed = [examples[row] for row in rows], run.metadata[task]["settings"]["seed"]
+        predictions |= zip(rows, predict(model, read_learnt(model, run, task), some, top_k, seed), strict=True)
+    return [predictions[row] for row in range(len(tasks))]
+
+
+def score(model: GPT2, run: Run, task: str, split: str, top_k: int, router: Router | None = None) -> Score:
+    """With a router, the model is not told the task."""
+    examples, scored_on = load_split(run, task, split)
+    metadata, started = run.metadata[task], time.monotonic()
+    tasks = [chosen for chosen, _ in router(examples)] if router else [task] * len(examples)
+    routing = {"to": tasks, "seconds": time.monotonic() - started, "mark": router.mark} if router else None
+    predictions = ask(model, run, tasks, examples, top_k)
+    run.save_predictions(task, split, top_k, map(asdict, examples), predictions, routing)
+    scoring = {"split": split, "top_k": top_k, **scored_on}
+    if metadata["labels"]:  # the commonest in training comes first
+        scoring["majority"] = round(100 * float(np.mean([metadata["labels"][0] in e.answers for e in examples])), 4)
+    summary = summarize(examples, predictions, read_metrics(metadata))
+    return summary | {"scoring": scoring, "routing": routing, "seconds": round(time.monotonic() - started, 1)}
+
+
+def record_score(model: GPT2, run: Run, task: str, split: str, top_k: int) -> None:
+    """Store a task's score, and a few answers to compare with later. Failing that, the old score stays."""
+    try:
+        result = score(model, run, task, split, top_k)
+        if isinstance(run, AdapterRun):  # no other method could carry a score over
+            probe = subset(load_split(run, task, split)[0], PROBE_SIZE)
+            run.save_predictions(task, "probe", 1, map(asdict, probe), ask(model, run, [task] * len(probe), probe))
+        run.results.add_score(task, result)
+        print(score_line(run.results, task))
+    except CannotScore as error:
+        warn(f"{task} cannot be scored afresh. {error}")
+        run.results.carry_over(task)
+
+
+def ensure_score(model: GPT2, run: Run, task: str, split: str, top_k: int | None) -> None:
+    """Score a task, unless the stored score is the one that is asked for, and from the data as it is now."""
+    top_k = top_k or run.metadata[task]["settings"]["top_k"]
+    scored_on: dict[str, Any] = {}
+    with suppress(CannotScore):
+        _, scored_on = load_split(run, task, split, download=False)
+    if not run.results.is_scored(task, split=split, top_k=top_k, **scored_on):
+        record_score(model, run, task, split, top_k)
+
+
+def check_retention(model: GPT2, run: Run, task: str) -> dict[str, int]:
+    """Carry an earlier task's score over only on evidence: the same adapter, giving the same answers."""
+    (probe, before), same = run.probe(task), 0
+    with suppress(CannotScore):
+        now = ask(model, run, [task] * len(probe), [Example(**row) for row in probe])
+        same = sum(old == new for old, new in zip(before, now, strict=True))
+    if probe and same == len(probe) and run.results.is_scored(task):
+        print(f"  {task} is retained: same backbone, same adapter, same answers to all {same} examples asked")
+        run.results.carry_over(task)
+    else:
+        if same < len(probe):
+            run.remarks[task] = f"{len(probe) - same} of {len(probe)} answers have changed since it was last scored"
+            warn(f"{task}: {run.remarks[task]}")
+        record_score(model, run, task, *run.results.how_scored(task))
+    return {"asked": len(probe), "same_answers": same}
+
+
+def rescore(model: GPT2, run: Run, flags: Namespace) -> dict[str, Score]:
+    """Measure the stored scores again. One that is asked for in another way replaces none, and is returned."""
+    router = Router(model, run.route_statistics(), flags.context_only) if flags.route else None
+    unsaved_scores = {}
+    for task in dict.fromkeys(flags.tasks or run.tasks):
+        stored = run.results.how_scored(task)
+        wanted = (flags.split or stored[0], flags.top_k or stored[1])
+        if wanted == stored and not router:
+            record_score(model, run, task, *wanted)
+        else:
+            unsaved_scores[task] = score(model, run, task, *wanted, router)
+    return unsaved_scores
+
+
+def print_rescored(run: Run, unsaved_scores: dict[str, Score], flags: Namespace) -> None:
+    """The `unsaved_scores` are shown in place of the stored ones."""
+    for task, unsaved in unsaved_scores.items():
+        run.results.put(task, unsaved)
+        run.remarks[task] = "shown here only; results.json keeps the run's own score"
+    print(score_table(run.results, run.remarks) + (routing_table(run.tasks, unsaved_scores) if flags.route else ""))
+    if unscored := [task for task in flags.tasks or run.tasks if not run.results.is_scored(task)]:
+        raise UserError(f"{', '.join(unscored)} could not be scored; the warnings above say why.")
+    print(f"The run is in {run.folder}, and its answers are in {run.folder / 'predictions'}")
+    another_way = ("--split", "dev") if flags.top_k else ("--top-k", 20)
+    print(f"Next, score it another way: {command_line('evaluate', run.folder, *another_way)}")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    with command():
+        flags = evaluate_flags(argv)  # see `python evaluate.py --help`
+        run = existing_run(flags.run, flags.data_dir)
+        run.require(*flags.tasks)
+        model = load_gpt2(run.model_place(flags.model), pick_device(flags.device))
+        with run.open(model):
+            unsaved_scores = rescore(model, run, flags)
+        print_rescored(run, unsaved_scores, flags)

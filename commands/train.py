@@ -1,0 +1,87 @@
+"""train.py's command: learn what the run lacks, store each task, and check that the earlier ones are retained."""
+
+from argparse import Namespace
+from collections.abc import Sequence
+from dataclasses import asdict
+
+from commands.evaluate import check_retention, ensure_score
+from commands.tasks import (
+    Plan,
+    adjust,
+    advising_a_lower_rate,
+    check_inputs,
+    data_now,
+    read_task,
+    recipe_to_resume,
+    task_of,
+    wanted_metadata,
+)
+from gpt2 import GPT2, load_gpt2
+from plumbing.adapter_run import AdapterRun
+from plumbing.checkpoint import Checkpoint
+from plumbing.corpora import CORPORA
+from plumbing.files import tensor_digest
+from plumbing.flags import train_flags
+from plumbing.process import command, explained
+from plumbing.table import print_ending
+from plumbing.workers import workers
+from preview import estimate_time
+from route import statistics
+from train import FAST, FAST_BY_TASK, MIN_OWN_STEPS, MIN_STEPS, PAPER, AdapterRecipe, lifelong
+
+
+def choose_recipe(flags: Namespace, task: str, n_examples: int) -> AdapterRecipe:
+    recipe = PAPER if flags.recipe == "paper" else FAST_BY_TASK.get(task, FAST)
+    return adjust(recipe, flags, n_examples, MIN_STEPS if task in CORPORA else MIN_OWN_STEPS)
+
+
+def plan_task(model: GPT2, run: AdapterRun, task: str, flags: Namespace) -> tuple[Plan[AdapterRecipe], Checkpoint]:
+    examples, trained_on, form = read_task(model, run, task, flags)
+    recipe, settings = recipe_to_resume(run, task, flags, choose_recipe(flags, task, len(examples)))
+    metadata = wanted_metadata(run, task, flags, settings, trained_on) | form
+    plan = Plan(task_of(task, examples, metadata), recipe, metadata)
+    if run.is_own(task):  # frozen weights need no gradient, so going back costs little more than going forward
+        estimate_time(model, task, plan.encoded(model), recipe, form["answer_limit"], passes=2.5)
+    return plan, run.checkpoint(metadata, redo=task in flags.redo)
+
+
+def learn_and_store(model: GPT2, run: AdapterRun, seed: int, plan: Plan[AdapterRecipe], checkpoint: Checkpoint) -> None:
+    name, route_statistics = plan.task.name, statistics(model, plan.task.examples)
+    with advising_a_lower_rate(plan.recipe, name):
+        [learnt] = lifelong(model, [(plan.task, plan.recipe)], seed, {name: checkpoint})
+    if tensor_digest(model.state_dict()) != run.backbone:
+        raise RuntimeError(f"training {name} changed the backbone, which has to stay frozen")
+    assert learnt.adapters
+    run.save_adapter(learnt.adapters.state_dict(), route_statistics, checkpoint)
+
+
+def stream(model: GPT2, run: AdapterRun, flags: Namespace) -> None:
+    """Do whatever the run has not finished. Starting, resuming and adding a task are all this one path."""
+    # Planned in advance, so that a fault in the last task shows before the first is trained.
+    plans = {task: plan_task(model, run, task, flags) for task in run.unfinished(flags.tasks, flags.redo)}
+    for task in flags.tasks:
+        if task in plans:
+            learn_and_store(model, run, flags.seed, *plans[task])
+        else:  # and say so if this command would have trained it differently
+            trained_on = data_now(run, task, flags)
+            recipe = choose_recipe(flags, task, trained_on["examples"])
+            run.skip(wanted_metadata(run, task, flags, asdict(recipe), trained_on))
+        ensure_score(model, run, task, flags.split, flags.top_k)
+        if run.results.awaits_stage(task):
+            run.results.add_stage({earlier: check_retention(model, run, earlier) for earlier in run.tasks[:-1]})
+
+
+@explained()
+def learn_tasks(flags: Namespace) -> AdapterRun:
+    with workers(flags.device) as device:
+        run = AdapterRun(flags.out, flags.data_dir)
+        check_inputs(run, flags)
+        model = load_gpt2(run.model_place(flags.model), device)
+        with run.open(model, flags.redo):
+            stream(model, run, flags)
+    return run
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    with command():
+        print_ending(learn_tasks(train_flags(argv)))  # see `python train.py --help`

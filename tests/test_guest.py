@@ -1,0 +1,113 @@
+"""In someone else's program, the Python API keeps to itself."""
+
+import os
+import random
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from helpers import ROOT
+
+import api
+from plumbing import adapter_run
+
+TEXTS = ["a dull film", "a table in the north", "it is"]
+
+
+@pytest.fixture(scope="module")
+def flags(tiny_folder):
+    return {"model": tiny_folder, "device": "cpu", "sample": True, "limit": 8, "epochs": 2, "widths": (4, 6), "lr": 0.1}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory, flags):
+    api.learn(folder := tmp_path_factory.mktemp("guest"), "sst", "woz", **flags)
+    return folder
+
+
+@pytest.fixture
+def run(folder):
+    return api.load_run(folder, device="cpu")
+
+
+def test_four_threads_get_the_answers_of_one(run):
+    tasks = ["sst", "woz", None]
+    alone = [api.answer(run, TEXTS, task) for task in tasks]
+    assert [reply.prediction for reply in alone[0]] != [reply.prediction for reply in alone[1]]
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(lambda task: api.answer(run, TEXTS, task), tasks * 12)) == alone * 12
+
+
+def test_the_callers_random_numbers_go_on_undisturbed(flags, tmp_path):
+    def states():
+        return torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[1].tolist()
+
+    before = states()
+    api.learn(tmp_path, "sst", recipe="paper", **flags)
+    api.answer(api.load_run(tmp_path, device="cpu"), TEXTS, top_k=20)
+    assert states() == before
+
+
+def test_an_adapter_is_read_once(run, monkeypatch):
+    first = api.answer(run, TEXTS)
+    monkeypatch.setattr(adapter_run, "load_tensors", lambda *_: pytest.fail("a file was read again"))
+    assert api.answer(run, TEXTS) == first
+
+
+def test_importing_sets_no_variable_and_asks_the_processor_nothing():
+    program = """
+import os, torch
+before = dict(os.environ)
+torch.cpu.get_capabilities = torch.cpu._is_avx512_bf16_supported = None
+import api, lamol, report
+assert dict(os.environ) == before
+"""
+    environment = {name: value for name, value in os.environ.items() if not name.endswith("CACHE_CAPACITY")}
+    assert subprocess.run([sys.executable, "-c", program], cwd=ROOT, env=environment).returncode == 0
+
+
+def test_dicts_are_read_by_key(run):
+    given = [{"id": 1, "question": "why?", "context": "dull"}, {"context": "fine", "question": None}, {"context": ""}]
+    assert api.answer(run, given, "sst") == api.answer(run, [("dull", "why?"), "fine", ""], "sst")
+
+
+def test_a_tilde_is_the_home_folder(flags, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path / "home"))
+    api.learn("~/x", "sst", **flags)
+    assert (tmp_path / "home/x/adapters").exists() and not (tmp_path / "~").exists()
+    assert api.load_run("~/x", device="cpu").tasks == ["sst"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"inputs": None}, "inputs is a list"),
+        ({"inputs": {"context": "a"}}, "inputs is a list"),
+        ({"inputs": ["a", None]}, r"inputs\[1\] is None"),
+        ({"inputs": [("a", 1)]}, r"inputs\[0\] is \('a', 1\)"),
+        ({"inputs": [{"text": "a"}]}, 'the keys "context" and "question"'),
+        ({"top_k": 0}, "top_k is a whole number above 0"),
+        ({"top_k": None}, "top_k is a whole number above 0"),
+        ({"loaded": None}, "load_run"),
+    ],
+)
+def test_a_call_that_cannot_be_meant_says_why(run, arguments, message):
+    with pytest.raises(api.UserError, match=message):
+        api.answer(**{"loaded": run, "inputs": TEXTS} | arguments)
+
+
+def test_a_run_needs_a_folder():
+    with pytest.raises(api.UserError, match="not None"):
+        api.load_run(None)
+
+
+def test_top_k_draws_anew_unless_it_has_a_seed(run):
+    def draw(seed):
+        return api.answer(run, TEXTS, "woz", top_k=20, seed=seed)
+
+    assert draw(None) != draw(None) and draw(1) == draw(1) != draw(2)

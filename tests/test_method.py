@@ -1,0 +1,83 @@
+"""The method on its own: examples in memory, and no run folder. The guide's script and exercises run as printed."""
+
+import re
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+from helpers import ROOT, results
+
+import lamol
+import train
+from commands.lamol import choose_recipe as choose_lamol_recipe
+from commands.tasks import load
+from data import Example, Task
+from evaluate import predict
+from plumbing.corpora import SAMPLE_FOLDER, Source
+from plumbing.files import read_tensors, tensor_digest
+from plumbing.flags import lamol_flags
+from plumbing.process import UserError
+
+GUIDE = (ROOT / "docs/method.md").read_text(encoding="utf-8")
+SCRIPT = re.search(r"```\w*\n(.*?)```", GUIDE, re.DOTALL)[1]
+STREAM = [
+    Task("mood", [Example("good", "mood?", ("up",)), Example("awful", "mood?", ("down",))]),
+    Task("side", [Example("xx", "side?", ("left",)), Example("yyy", "side?", ("right",))]),
+]
+
+
+def test_the_guides_script_writes_no_file_and_loads_no_run_folder(tiny_folder, tmp_path):
+    assert len(SCRIPT.splitlines()) <= 25
+    program = f"import sys\nsys.path.insert(0, {str(ROOT)!r})\n" + SCRIPT.replace('"gpt2"', repr(str(tiny_folder)))
+    program += "print(*(name for name in sys.modules if name.startswith(('plumbing.', 'commands'))))"
+    (folder := tmp_path / "empty").mkdir()
+    *answers, modules = subprocess.check_output([sys.executable, "-c", program], cwd=folder, text=True).splitlines()
+    assert [line.split()[0] for line in answers] == ["mood", "city"] and not list(tmp_path.glob("*/*"))
+    basics = "devices download files moved pretrained process workers"
+    assert sorted(modules.split()) == [f"plumbing.{name}" for name in basics.split()]
+
+
+def knows(model, learnt, task):
+    asked = [Example(example.context, "", ()) for example in task.examples]
+    return predict(model, learnt, asked) == [example.answers[0] for example in task.examples]
+
+
+def test_adapters_keep_every_task(model):
+    model.ln_f.weight *= 3  # a frozen output layer has to be able to make confident predictions
+    recipe = replace(train.FAST, epochs=120, lr=0.01, widths=(16, 16))
+    learnt = list(train.lifelong(model, [(task, recipe) for task in STREAM]))
+    assert all(knows(model, *pair) for pair in zip(learnt, STREAM, strict=True))
+
+
+def test_fine_tuning_loses_the_first_task(model):
+    recipe = replace(lamol.FAST, epochs=120, lr=0.01, gamma=0, lm_weight=0)
+    stream = lamol.lifelong(model, [(task, recipe) for task in STREAM])
+    assert knows(model, first := next(stream), STREAM[0])
+    assert knows(model, next(stream), STREAM[1]) and not knows(model, first, STREAM[0])
+
+
+@pytest.mark.parametrize("more", [[], ["--real"]])
+def test_lamols_stream_in_memory_gives_the_commands_weights(model, study, more):
+    flags = lamol_flags(["--tasks", "sst", "--epochs", "2", *more])
+    tasks = [Task(name, load(Source(SAMPLE_FOLDER), name, "train", 8)[0]) for name in ("sst", "srl", "woz")]
+    list(lamol.lifelong(model, [(task, choose_lamol_recipe(flags, task.name, len(task.examples))) for task in tasks]))
+    stored = read_tensors(study("sst srl woz", *more) / "model.safetensors")[0]
+    assert tensor_digest(model.state_dict()) == tensor_digest(stored)
+
+
+@pytest.mark.parametrize("examples", [[], [Example("a", "", "yes")], [Example("a", "", ())]])
+def test_a_task_needs_examples_with_tuples_of_answers(examples):
+    with pytest.raises(UserError, match="tuple of answers"):
+        Task("mine", examples)
+
+
+def test_the_lora_exercise_needs_no_file_but_adapter_py(quick, tmp_path):
+    copy = shutil.copytree(ROOT, tmp_path / "copy", ignore=shutil.ignore_patterns(".*", "tests", "runs", "docs"))
+    shutil.copyfile(ROOT / "tests/lora_solution.py", copy / "adapter.py")
+    command = [sys.executable, "train.py", "--tasks", "sst", "woz", "--sample", "--out", "run", *quick]
+    assert "sst is retained" in subprocess.check_output(command, cwd=copy, text=True)
+    tensors = read_tensors(copy / "run/adapters/sst.safetensors")[0]
+    assert tensors["c_attn.1.up.weight"].any() and not tensors["c_attn.0.up.weight"].any()
+    assert list(results(copy / "run")["scores"]) == ["sst", "woz"]
