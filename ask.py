@@ -7,7 +7,7 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
-from commands.ask import LoadedRun, respond
+from commands.ask import LoadedRun, Route, find_routes, respond
 from data import Example
 from gpt2 import load_gpt2
 from plumbing.devices import pick_device
@@ -48,15 +48,24 @@ def as_example(given: Any, index: int) -> Example | None:
     return Example(texts[0], "".join(texts[1:]), ()) if texts else None
 
 
-def reply_to(loaded: LoadedRun, inputs: Iterable[Input], task: str | None, top_k: int, seed: int | None) -> list[Reply]:
-    examples = [as_example(given, index) for index, given in enumerate(inputs)]
-    replies = iter(respond(loaded, list(filter(None, examples)), task, top_k, seed))
-    return [next(replies) if example else Reply(None, None, None) for example in examples]
+def reply_to(
+    loaded: LoadedRun, inputs: Iterable[Input], task: str | None, top_k: int, seed: int | None, confidence: bool
+) -> list[Reply]:
+    given = [as_example(one, index) for index, one in enumerate(inputs)]
+    examples = list(filter(None, given))
+    routes = [Route((task,))] * len(examples) if task else find_routes(loaded, examples)
+    replies = iter(respond(loaded, examples, routes, top_k, seed, confidence))
+    return [next(replies) if example else Reply(None, None, None) for example in given]
 
 
 @explained()
 def answer(
-    loaded: LoadedRun, inputs: Sequence[Input], task: str | None = None, top_k: int = 1, seed: int | None = None
+    loaded: LoadedRun,
+    inputs: Sequence[Input],
+    task: str | None = None,
+    top_k: int = 1,
+    seed: int | None = None,
+    confidence: bool = False,
 ) -> list[Reply]:
     """A reply to each input, in order. Without a `seed`, top-k draws anew at every call."""
     if not isinstance(loaded, LoadedRun):
@@ -67,7 +76,7 @@ def answer(
         raise BadArgument(f"top_k is a whole number above 0, where 1 is greedy, not {top_k!r}")
     if task is not None:
         loaded.run.require(task)
-    return reply_to(loaded, inputs, task, top_k, secrets.randbits(64) if seed is None else seed)
+    return reply_to(loaded, inputs, task, top_k, secrets.randbits(64) if seed is None else seed, confidence)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -78,10 +87,10 @@ def main(argv: Sequence[str] | None = None) -> None:
 
         def reply(inputs: Sequence[tuple[str, str]]) -> list[Reply]:
             asked = [(context, question or (flags.question if context.strip() else "")) for context, question in inputs]
-            return reply_to(loaded, asked, flags.task, flags.top_k or 1, flags.seed)
+            return reply_to(loaded, asked, flags.task, flags.top_k or 1, flags.seed, flags.confidence)
 
         if flags.file:
-            answer_file(reply, flags.file, flags.columns, flags.out)
+            answer_file(reply, flags.file, flags.columns, flags.out, flags.confidence)
         elif flags.context is not None:
             answer_one(reply, flags.context)
         else:

@@ -168,6 +168,40 @@ def score_table(groups: dict[str, Group]) -> Iterator[list[str]]:
         yield [f"*the paper's {method}*", "", *cells, spread([mean(scores.values())]), "", ""]
 
 
+def routed_curve(run: Results) -> dict[int, float]:
+    """Tasks learnt -> the mean of their scores with no task named. Only stages that were scored as the last one was."""
+    stages = run.routed["stages"] if run.routed["scores"].keys() == set(run["tasks"]) else []
+    alike = [stage for stage in stages if stage["scoring"].items() <= stages[-1]["scoring"].items()]
+    return {len(stage["scores"]): mean(headline(stage["scores"]).values()) for stage in alike}
+
+
+def routed_groups(groups: dict[str, Group]) -> dict[str, Group]:
+    return {name: group for name, group in groups.items() if all(map(routed_curve, group))}
+
+
+def routed_table(groups: dict[str, Group]) -> Iterator[list[str]]:
+    def over_tasks(run: Results, key: str) -> float | None:
+        values = [scoring.get(key) for scoring in run.routed["scoring"].values()]
+        return None if None in values else mean(values)
+
+    def forgotten(run: Results) -> float | None:
+        is_whole = len(routed_curve(run)) == len(run["tasks"])
+        return forgetting([headline(stage["scores"]) for stage in run.routed["stages"]]) if is_whole else None
+
+    yield ["Run", "Mean, task named", "Mean, no task named", "Router alone", "Right task", "Forgetting, no task named"]
+    for name, group in groups.items():
+        means = [[mean(headline(scores).values()) for scores in (run["scores"], run.routed["scores"])] for run in group]
+        more = [[over_tasks(run, "router_alone"), over_tasks(run, "right_task"), forgotten(run)] for run in group]
+        yield [name, *map(spread, zip(*means, strict=True)), *map(spread, zip(*more, strict=True))]
+
+
+def routed_stage_table(groups: dict[str, Group]) -> Iterator[list[str]]:
+    stages = range(1, max(len(group[0]["tasks"]) for group in groups.values()) + 1)
+    yield ["Run", *map(str, stages)]
+    for name, group in groups.items():
+        yield [name, *(spread([routed_curve(run).get(stage) for run in group]) for stage in stages)]
+
+
 def order_table(groups: dict[str, Group]) -> Iterator[list[str]]:
     groups = {name: group for name, group in groups.items() if group[0]["method"] == "adapters"}
     groups = {name: group for name, group in groups.items() if sorted(group[0]["tasks"]) == sorted(PAPER_TASKS)}
@@ -222,9 +256,13 @@ def markdown(rows: Iterable[list[str]]) -> str:
 TABLES = {
     "Table 1: data": data_table,
     "Table 2: training time": time_table,
-    "Table 3: scores after the stream, with 95% intervals, or ± the standard deviation over seeds": score_table,
+    "Table 3: scores after the stream, task named, with 95% intervals or ± the seeds' standard deviation": score_table,
     "Table 4: adapters in other orders": order_table,
     "Table 5: parameters": parameter_table,
+}
+ROUTED_TABLES = {
+    "Scores with the task named, and with no task named": routed_table,
+    "The mean with no task named, by the number of tasks learnt": routed_stage_table,
 }
 
 
@@ -234,9 +272,13 @@ def main(argv: Sequence[str] | None = None) -> None:
         groups = group_runs([finished_results(path) for path in flags.runs])
         for title, table in TABLES.items():
             print(f"### {title}\n\n{markdown(table(groups))}\n")
+        routed = routed_groups(groups)
+        for title, table in ROUTED_TABLES.items() if routed else ():
+            print(f"### {title}\n\n{markdown(table(routed))}\n")
         if flags.plots:
+            curves = {name: list(map(routed_curve, group)) for name, group in routed.items()}
             matrices = {name: [score_matrix(run) for run in group] for name, group in groups.items()}
-            draw(flags.plots, matrices, {name: growth(group[0]) for name, group in groups.items()})
+            draw(flags.plots, matrices, {name: growth(group[0]) for name, group in groups.items()}, curves)
 
 
 if __name__ == "__main__":

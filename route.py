@@ -1,24 +1,36 @@
 """Find an input's task, which the paper has to be told.
 
-When a task is learnt, we note where its inputs lie among the frozen backbone's features: a mean and a covariance.
-A new input goes to the task with the nearest mean, by Mahalanobis distance (Wang et al. 2023, "EPI"). That needs
-no stored examples and no training, and it does not depend on the order of the tasks.
+When a task is learnt, we note where its inputs lie among the frozen backbone's features: a mean for each label, and
+the covariance around those means. A task with open answers counts as one label. A new input is nearest to some labels
+by Mahalanobis distance (Wang et al. 2023, "EPI"), and their own adapters decide between them. That needs no stored
+examples and no training, and it does not depend on the order of the tasks.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache, partial
+from contextlib import suppress
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from adapter import plugged_in
-from data import Example, stable_hash, tokenize
+from data import Example, Task, batches, encode_one, stable_hash, tokenize
+from evaluate import Learnt
 from gpt2 import GPT2, chunks, pack
 from plumbing.devices import tuning
+from plumbing.moved import forwarding
+from plumbing.process import NoRoom
 
-DEPTH = 1 / 3  # the share of the blocks to run. Early features tell kinds of text apart, and cost little
-N_TOKENS, N_TEXTS = 64, 500  # to read of a text, and to measure of a task
-SHRINKAGE = 0.1  # toward a sphere, since a few hundred texts cannot fix a covariance of 768 x 768
+__getattr__ = forwarding(__name__)  # names that have moved out of this file
+
+DEPTHS = (1 / 12, 4 / 12, 8 / 12)  # the shares of the blocks after which states are taken
+N_TOKENS, N_TEXTS, N_PER_LABEL = 64, 500, 200  # to read of a text, and to measure of an open task and of a label
+TO_SPHERE = 0.01  # how far the covariance is shrunk, since so few texts cannot fix one of 2,304 x 2,304
+SHRINKAGE = 0.1  # the same, where a task has only one mean at one depth: see unpack()
+N_CANDIDATES = 3  # the labels that the adapters decide between
+SHARPNESS = 50  # a label's odds fall as this power of its squared distance. It weighs the router against the adapters
 # A question says much about the task, but a user need not give one. So a task has statistics for either case.
 VIEWS: dict[str, Callable[[Example], str]] = {
     "context": lambda example: example.context,
@@ -27,52 +39,155 @@ VIEWS: dict[str, Callable[[Example], str]] = {
 
 
 @torch.no_grad()
-def features(model: GPT2, texts: Sequence[str]) -> Tensor:
-    """Each text's mean state after an early block, with no adapters plugged in. (texts, C)"""
+def mean_states(model: GPT2, texts: Sequence[str]) -> Tensor:
+    """Each text's mean state at each of the depths, with no adapters plugged in. (texts, depths, C)"""
     # The state at position 0 is huge whatever the token, so EOS takes that place and is left out of the mean.
     sequences = [(model.eos, *tokenize(model, text)[:N_TOKENS]) for text in texts]
     distinct = sorted(set(sequences), key=lambda sequence: (len(sequence), sequence))
-    means: list[Tensor] = []
+    depths, means = [round(share * len(model.h)) for share in DEPTHS], list[Tensor]()
     for chunk in chunks([len(sequence) for sequence in distinct], tuning(model.device).batch_cells):
         lengths = [len(sequence) - 1 for sequence in distinct[chunk]]
         batch = pack([list(sequence) for sequence in distinct[chunk]], lengths, model.device)
-        x = model.wte(batch.tokens) + model.wpe(batch.positions)  # (T, C)
+        every_token = replace(batch, outputs=torch.arange(len(batch.tokens), device=model.device))
+        states = [model.wte(batch.tokens) + model.wpe(batch.positions)]  # each (T, C)
         with plugged_in(model, None):
-            for block in model.h[: round(DEPTH * len(model.h))]:
-                x = block(x, batch, None, 0.0)
-        means += [states.mean(0) for states in x[batch.outputs].split(lengths)]
+            for block in model.h[: max(depths)]:
+                states.append(block(states[-1], every_token, None, 0.0))
+        chosen = torch.stack([states[depth] for depth in depths], 1)  # (T, depths, C)
+        means += [of_text.mean(0) for of_text in chosen[batch.outputs].split(lengths)]
     by_sequence = dict(zip(distinct, means, strict=True))
     return torch.stack([by_sequence[sequence] for sequence in sequences]).cpu()
 
 
-def statistics(model: GPT2, examples: Sequence[Example]) -> dict[str, Tensor]:
+def route_statistics(model: GPT2, task: Task) -> dict[str, Tensor]:
     """What is stored beside a task's adapters. They are not parameters: nothing here is trained."""
-    found: dict[str, Tensor] = {}
-    measure = cache(partial(features, model))  # without questions, the two views are one
+    groups: dict[int, list[Example]] = {}  # by the label's place in task.labels
+    for example in task.examples:
+        groups.setdefault(task.labels.index(example.answers[0]) if task.labels else -1, []).append(example)
+    found, most = {"labels": torch.tensor(list(groups)).float()}, N_PER_LABEL if task.labels else N_TEXTS
     for view, text_of in VIEWS.items():
-        x = measure(tuple(sorted(set(map(text_of, examples)), key=stable_hash)[:N_TEXTS]))
-        found |= {f"{view}.mean": x.mean(0), f"{view}.covariance": x.T.cov(correction=0)}  # (C,), (C, C)
+        if view == "context" or any(example.question for example in task.examples):  # or else the two are one
+            texts = [sorted(set(map(text_of, group)), key=stable_hash)[:most] for group in groups.values()]
+            x = mean_states(model, [text for some in texts for text in some]).flatten(1).split(list(map(len, texts)))
+            spread = torch.cat([rows - rows.mean(0) for rows in x])  # (texts, F), with F = depths * C
+            lower = torch.ones(spread.size(1), spread.size(1), dtype=torch.bool).tril()
+            found[f"{view}.means"] = torch.stack([rows.mean(0) for rows in x])  # (labels, F)
+            found[f"{view}.triangle"] = (spread.T @ spread / len(spread))[lower]  # the covariance is symmetric
     return found
+
+
+def unpack(stored: Mapping[str, Tensor], view: str, used: slice) -> tuple[Tensor, Tensor]:
+    """A task's means, and the lower triangle of its covariance, for the `used` features."""
+    if "labels" not in stored:  # files may also hold a single mean and a whole covariance, for the middle depth alone
+        return stored[f"{view}.mean"][None], stored[f"{view}.covariance"].tril()
+    view = view if f"{view}.means" in stored else "context"
+    means = stored[f"{view}.means"]
+    lower = torch.ones(means.size(1), means.size(1), dtype=torch.bool).tril()
+    return means[:, used], torch.zeros(lower.shape).masked_scatter(lower, stored[f"{view}.triangle"])[used, used]
 
 
 class Router:
     def __init__(self, model: GPT2, by_task: Mapping[str, Mapping[str, Tensor]], context_only: bool = False) -> None:
         self.model, self.tasks, self.context_only = model, sorted(by_task), context_only
-        self.mark = "route-context" if context_only else "route"  # for the names of files
+        self.mark = "route-context" if context_only else "route"  # its name, for what it has routed
+        self.labels = [(task, int(label)) for task in self.tasks for label in by_task[task].get("labels", [-1])]
+        C, is_whole = model.config.n_embd, all("labels" in stored for stored in by_task.values())
+        self.used: slice = slice(None) if is_whole else slice(C, 2 * C)  # the features that every task has
+        shrinkage = TO_SPHERE if is_whole else SHRINKAGE
         self.whiteners, self.means = {}, {}
         for view in VIEWS:
-            pooled = torch.stack([by_task[task][f"{view}.covariance"] for task in self.tasks]).double().mean(0)
-            sphere = torch.eye(len(pooled)) * pooled.diagonal().mean().clamp(min=1e-9)
+            means, pooled = [], torch.zeros((), dtype=torch.double)
+            for task in self.tasks:
+                of_task, covariance = unpack(by_task[task], view, self.used)
+                means.append(of_task)
+                pooled = pooled + covariance.double() / len(self.tasks)
+            identity = torch.eye(len(pooled), dtype=torch.double)
+            shrunk = torch.lerp(pooled, identity * pooled.diagonal().mean().clamp(min=1e-9), shrinkage)
             # With covariance = L L^T, the Mahalanobis distance is the plain one after multiplying by L's inverse.
-            self.whiteners[view] = torch.linalg.cholesky(torch.lerp(pooled, sphere.double(), SHRINKAGE)).inverse().T
-            self.means[view] = torch.stack([by_task[task][f"{view}.mean"] for task in self.tasks])  # (tasks, C)
+            root = torch.linalg.cholesky(shrunk + shrunk.tril(-1).T)
+            self.whiteners[view] = torch.linalg.solve_triangular(root, identity, upper=False).T
+            self.means[view] = torch.cat(means).double() @ self.whiteners[view]  # (L, F), over all tasks' labels
+
+    def distances(self, examples: Sequence[Example]) -> Tensor:  # (examples, L)
+        views = ["context" if self.context_only or not e.question else "question_and_context" for e in examples]
+        texts = [VIEWS[view](example) for view, example in zip(views, examples, strict=True)]
+        x = mean_states(self.model, texts).flatten(1)[:, self.used].double()
+        distances = x.new_empty(len(x), len(self.labels))
+        for view in set(views):
+            rows = [row for row in range(len(x)) if views[row] == view]
+            distances[rows] = torch.cdist(x[rows] @ self.whiteners[view], self.means[view])
+        return distances
 
     def __call__(self, examples: Sequence[Example]) -> list[tuple[str, float]]:
-        """Each example's nearest task, and the distance to it."""
-        views = ["context" if self.context_only or not e.question else "question_and_context" for e in examples]
-        x = features(self.model, [VIEWS[view](example) for view, example in zip(views, examples, strict=True)])
-        choices = []
-        for view, row in zip(views, x, strict=True):
-            distances = ((row - self.means[view]).double() @ self.whiteners[view]).norm(dim=1)  # (tasks,)
-            choices.append((self.tasks[int(distances.argmin())], float(distances.min())))
-        return choices
+        """By the router alone: each example's nearest task, and the distance to it."""
+        return [(self.labels[int(row.argmin())][0], float(row.min())) for row in self.distances(examples)]
+
+
+def router_log_probs(distances: Tensor) -> Tensor:  # (examples, L) -> (examples, L)
+    """Only ratios of distances count, so an input that is far from every label has no favourite.
+
+    "None of these" is one more candidate, at the mean squared distance, and takes its share of the probability.
+    """
+    squares = distances.square().clamp(min=1e-12)
+    return (-SHARPNESS * torch.cat([squares, squares.mean(1, keepdim=True)], 1).log()).log_softmax(1)[:, :-1]
+
+
+@torch.no_grad()
+def answer_log_probs(model: GPT2, learnt: Learnt, examples: Sequence[Example]) -> Tensor:  # (examples,)
+    """How likely a task finds each example's first answer: a label as a whole, and an open answer per token."""
+    form, encoded, found = learnt.form, {}, torch.full((len(examples),), -torch.inf, dtype=torch.double)
+    for row, example in enumerate(examples):
+        with suppress(NoRoom):
+            asked = replace(example, question=example.question or form.question or "")
+            encoded[row] = encode_one(model, asked, form.answer_limit, form.question_first, form.gen_first)
+    rows = sorted(encoded, key=lambda row: len(encoded[row].prompt))
+    with plugged_in(model, learnt.adapters):
+        parts = batches([encoded[row] for row in rows], model.device)
+        losses = iter([x for batch, y in parts for x in F.cross_entropy(model(batch), y, reduction="none").tolist()])
+    for row in rows:
+        found[row] = -sum(next(losses) for _ in encoded[row].answer) / (1 if form.labels else len(encoded[row].answer))
+    return found
+
+
+class Choice(NamedTuple):
+    task: str
+    label: str | None  # None if the task's answers are open
+    distance: float
+    nearest_label: str | None  # what the router alone would have said
+
+
+def decide(router: Router, learnt: Callable[[str], Learnt], examples: Sequence[Example]) -> list[Choice]:
+    """Of the router's likeliest labels, the one that it and the label's own adapters find likeliest together."""
+
+    def label_of(column: int) -> str | None:
+        task, place = router.labels[column]
+        return learnt(task).form.labels[place] if place >= 0 else None
+
+    distances = router.distances(examples)
+    priors, candidates = router_log_probs(distances).topk(min(N_CANDIDATES, len(router.labels)))  # (examples, 3)
+    is_closed = torch.tensor([place >= 0 for _, place in router.labels])[candidates]
+    best, chosen = torch.full_like(priors[:, 0], -torch.inf), candidates[:, 0].clone()
+    for prior, columns, closed in zip(priors.T, candidates.T, is_closed.T, strict=True):
+        # An adapter can only lower a score, so a label whose prior is not above the best so far need not be tried.
+        worth_trying = (is_closed[:, 0] & closed & (prior > best)).nonzero()[:, 0].tolist()
+        for task in router.tasks:
+            if rows := [row for row in worth_trying if router.labels[columns[row]][0] == task]:
+                asked = [replace(examples[row], answers=(label_of(int(columns[row])) or "",)) for row in rows]
+                scores = prior[rows] + answer_log_probs(router.model, learnt(task), asked)
+                chosen[rows] = torch.where(scores > best[rows], columns[rows], chosen[rows])
+                best[rows] = torch.maximum(scores, best[rows])
+    return [
+        Choice(router.labels[column][0], label_of(column), float(row[column]), label_of(int(row.argmin())))
+        for column, row in zip(chosen.tolist(), distances, strict=True)
+    ]
+
+
+def confidences(model: GPT2, router: Router | None, learnt: Learnt, answered: Sequence[Example]) -> list[float]:
+    """The probability that the router gives to each answer's label, times that which the model gives to the answer."""
+    log_probs = answer_log_probs(model, learnt, answered)
+    if router:
+        own = {place: column for column, (task, place) in enumerate(router.labels) if task == learnt.name}
+        for row, prior in enumerate(router_log_probs(router.distances(answered))):
+            place = learnt.form.labels.index(answered[row].answers[0]) if learnt.form.labels else -1
+            log_probs[row] += prior[own[place]] if place in own else prior[list(own.values())].min()  # it has no mean
+    return log_probs.exp().tolist()

@@ -7,6 +7,7 @@ from pathlib import Path
 from statistics import mean
 
 from commands.tasks import load
+from data import Task
 from gpt2 import load_gpt2
 from plumbing.corpora import Source, download_folder
 from plumbing.devices import pick_device
@@ -14,7 +15,7 @@ from plumbing.flags import DATA_DIR_HELP, count
 from plumbing.own_tasks import OwnSource
 from plumbing.process import command
 from plumbing.task_names import parse_task
-from route import Router, statistics
+from route import Router, route_statistics
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -30,7 +31,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     with command():
         model, built_in = load_gpt2(flags.model, pick_device(None)), Source(Path(flags.data_dir or download_folder()))
         sources = {task: OwnSource(files, {}) if files else built_in for task, files in map(parse_task, flags.tasks)}
-        by_task = {task: statistics(model, load(source, task, "train")[0]) for task, source in sources.items()}
+        tasks = [Task(t, load(s, t, "train")[0], tuple(s.grading(t)["labels"] or ())) for t, s in sources.items()]
+        by_task = {task.name: route_statistics(model, task) for task in tasks}
         router, shares = Router(model, by_task, flags.context_only), []
         for task, source in sources.items():
             chosen = [name for name, _ in router(load(source, task, flags.split, flags.limit)[0])]

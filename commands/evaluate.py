@@ -2,29 +2,31 @@
 
 import time
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 
+from commands.ask import LoadedRun, find_routes, respond
 from commands.metadata import read_learnt, read_metrics
 from commands.tasks import load
 from data import Example, subset
-from evaluate import predict, summarize
+from evaluate import by_label, predict, summarize
 from gpt2 import GPT2, load_gpt2
 from plumbing.adapter_run import AdapterRun
 from plumbing.corpora import CannotScore
 from plumbing.devices import pick_device
 from plumbing.flags import command_line, evaluate_flags
 from plumbing.model_run import existing_run
-from plumbing.process import UserError, command, warn
+from plumbing.process import UserError, command, listed, warn
 from plumbing.results import Score
 from plumbing.run import Run
-from plumbing.table import routing_table, score_line, score_table
+from plumbing.table import routed_line, routing_table, score_line, score_table
 from route import Router
 
+N_WEAKEST = 3  # labels to print
 PROBE_SIZE = 16  # examples of each task that are asked again after every later task
 
 
@@ -44,19 +46,47 @@ def ask(model: GPT2, run: Run, tasks: Sequence[str], examples: Sequence[Example]
     return [predictions[row] for row in range(len(tasks))]
 
 
-def score(model: GPT2, run: Run, task: str, split: str, top_k: int, router: Router | None = None) -> Score:
-    """With a router, the model is not told the task."""
+def score(
+    model: GPT2, run: Run, task: str, split: str, top_k: int, router: Router | None = None, routed: bool = False
+) -> Score:
+    """If `routed`, or with a router, the model is not told the task, and answers as it would in ask.py."""
     examples, scored_on = load_split(run, task, split)
-    metadata, started = run.metadata[task], time.monotonic()
-    tasks = [chosen for chosen, _ in router(examples)] if router else [task] * len(examples)
-    routing = {"to": tasks, "seconds": time.monotonic() - started, "mark": router.mark} if router else None
-    predictions = ask(model, run, tasks, examples, top_k)
+    labels, started = run.metadata[task]["labels"] or [], time.monotonic()
+    scoring, routing = {"split": split, "top_k": top_k, **scored_on}, None
+    if router or routed:
+        loaded = LoadedRun(model, run)
+        if router:
+            loaded.router = router
+        routes = find_routes(loaded, examples)
+        seconds, replies = time.monotonic() - started, respond(loaded, examples, routes, top_k)
+        predictions, tasks = [reply.prediction or "" for reply in replies], [reply.task for reply in replies]
+        routing = {"to": tasks, "seconds": seconds, "mark": router.mark if router else "route"}
+        scoring["right_task"] = percent(chosen == task for chosen in tasks)
+        if labels and any(route.nearest_label for route in routes):
+            scoring["router_alone"] = percent(
+                r.nearest_label in e.answers for r, e in zip(routes, examples, strict=True)
+            )
+    else:
+        predictions = ask(model, run, [task] * len(examples), examples, top_k)
     run.save_predictions(task, split, top_k, map(asdict, examples), predictions, routing)
-    scoring = {"split": split, "top_k": top_k, **scored_on}
-    if metadata["labels"]:  # the commonest in training comes first
-        scoring["majority"] = round(100 * float(np.mean([metadata["labels"][0] in e.answers for e in examples])), 4)
-    summary = summarize(examples, predictions, read_metrics(metadata))
-    return summary | {"scoring": scoring, "routing": routing, "seconds": round(time.monotonic() - started, 1)}
+    if labels:  # the commonest in training comes first
+        scoring["majority"] = percent(labels[0] in example.answers for example in examples)
+    summary = summarize(examples, predictions, read_metrics(run.metadata[task]), labels)
+    weakest = weakest_labels(examples, predictions, labels) if labels else ""
+    seconds = round(time.monotonic() - started, 1)
+    return summary | {"scoring": scoring, "routing": routing, "seconds": seconds, "weakest": weakest}
+
+
+def percent(marks: Iterable[bool]) -> float:
+    return round(100 * float(np.mean(list(marks))), 4)
+
+
+def weakest_labels(examples: Sequence[Example], predictions: Sequence[str], labels: Sequence[str]) -> str:
+    """Lines to print. They are not stored, since results.json holds no text from the data."""
+    found = by_label(examples, predictions, labels)
+    weakest = sorted((label for label in found if found[label][2] < 1), key=lambda label: found[label][2])[:N_WEAKEST]
+    form = "\n  weak label {}: precision {:.1%}, recall {:.1%}"
+    return "".join(form.format(listed([label]), *found[label][:2]) for label in weakest)
 
 
 def record_score(model: GPT2, run: Run, task: str, split: str, top_k: int) -> None:
@@ -67,7 +97,7 @@ def record_score(model: GPT2, run: Run, task: str, split: str, top_k: int) -> No
             probe = subset(load_split(run, task, split)[0], PROBE_SIZE)
             run.save_predictions(task, "probe", 1, map(asdict, probe), ask(model, run, [task] * len(probe), probe))
         run.results.add_score(task, result)
-        print(score_line(run.results, task))
+        print(score_line(run.results, task) + result["weakest"])
     except CannotScore as error:
         warn(f"{task} cannot be scored afresh. {error}")
         run.results.carry_over(task)
@@ -100,25 +130,52 @@ def check_retention(model: GPT2, run: Run, task: str) -> dict[str, int]:
     return {"asked": len(probe), "same_answers": same}
 
 
+def ensure_routed(model: GPT2, run: Run) -> None:
+    """A task in parts is there to be asked with no part named, so each stage of such a run is scored that way too."""
+    has_parts = any(run.own[task].part for task in run.tasks if task in run.own)
+    missing = [task for task in run.tasks if task not in run.results.routed["scores"]]
+    if has_parts and missing and all(map(run.results.is_scored, run.tasks)):
+        router = make_router(model, run, context_only=False)
+        for task in missing:
+            with suppress(CannotScore):  # its data is gone, which scoring it by name has told
+                run.results.add_routed(task, score(model, run, task, *run.results.how_scored(task), router, True))
+        print(routed_line(run.results))
+
+
+def make_router(model: GPT2, run: Run, context_only: bool) -> Router | None:
+    """A baseline has none, and refuses a flag that needs one."""
+    return Router(model, run.route_statistics(), context_only) if isinstance(run, AdapterRun) or context_only else None
+
+
 def rescore(model: GPT2, run: Run, flags: Namespace) -> dict[str, Score]:
     """Measure the stored scores again. One that is asked for in another way replaces none, and is returned."""
-    router = Router(model, run.route_statistics(), flags.context_only) if flags.route else None
+    router = make_router(model, run, flags.context_only) if flags.route else None
     unsaved_scores = {}
     for task in dict.fromkeys(flags.tasks or run.tasks):
         stored = run.results.how_scored(task)
         wanted = (flags.split or stored[0], flags.top_k or stored[1])
-        if wanted == stored and not router:
+        if wanted == stored and not flags.route:
             record_score(model, run, task, *wanted)
         else:
-            unsaved_scores[task] = score(model, run, task, *wanted, router)
+            unsaved_scores[task] = score(model, run, task, *wanted, router, flags.route)
+            if wanted == stored and not flags.context_only:
+                run.results.add_routed(task, unsaved_scores[task])
     return unsaved_scores
 
 
 def print_rescored(run: Run, unsaved_scores: dict[str, Score], flags: Namespace) -> None:
     """The `unsaved_scores` are shown in place of the stored ones."""
     for task, unsaved in unsaved_scores.items():
+        kept = run.results.routed["scoring"].get(task) is unsaved["scoring"]
         run.results.put(task, unsaved)
-        run.remarks[task] = "shown here only; results.json keeps the run's own score"
+        where = (
+            'stored in results.json under "routed"'
+            if kept
+            else "shown here only; results.json keeps the run's own score"
+        )
+        run.remarks[task] = "with no task named, and " * flags.route + where
+        if unsaved["weakest"]:
+            print(f"{task}:{unsaved['weakest']}")
     print(score_table(run.results, run.remarks) + (routing_table(run.tasks, unsaved_scores) if flags.route else ""))
     if unscored := [task for task in flags.tasks or run.tasks if not run.results.is_scored(task)]:
         raise UserError(f"{', '.join(unscored)} could not be scored; the warnings above say why.")

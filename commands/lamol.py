@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-from commands.evaluate import ensure_score, load_split
+from commands.evaluate import ensure_routed, ensure_score, load_split
 from commands.metadata import read_form
 from commands.tasks import (
     Plan,
@@ -94,6 +94,7 @@ def score_all(model: GPT2, run: ModelRun, flags: Namespace) -> None:
         ensure_score(model, run, task, flags.split, flags.top_k)
     if run.tasks and run.results.awaits_stage(run.tasks[-1]):
         run.results.add_stage({})
+    ensure_routed(model, run)
 
 
 def stream(model: GPT2, run: ModelRun, flags: Namespace) -> None:

@@ -8,12 +8,14 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from adapter import Adapters, plugged_in
 from commands.ask import baseline_tasks
 from commands.lamol import choose_recipe as choose_lamol_recipe
 from commands.lamol import plan_stage, read_earlier
 from commands.metadata import read_adapters, read_form, read_recipe
-from commands.tasks import own_settings, wanted_metadata
+from commands.tasks import own_settings, task_of, wanted_metadata
 from commands.train import choose_recipe, plan_task
 from data import Encoded, Example, Form, stable_hash
 from evaluate import answer
@@ -27,7 +29,7 @@ from plumbing.model_run import ModelRun, count_replay
 from plumbing.run import Run
 from plumbing.stored import Metadata
 from preview import estimate_time
-from route import statistics
+from route import N_TEXTS, VIEWS, mean_states, route_statistics
 from train import AdapterRecipe, Recipe, fit
 
 
@@ -47,6 +49,23 @@ def code_digest(definition: type) -> str:
 
 def foresee(model: GPT2, card: Metadata, examples: list[Encoded], passes: float) -> None:
     estimate_time(model, card["task"], examples, read_recipe(card, Recipe), card["answer_limit"], passes)
+
+
+# From route.py
+
+DEPTH = 1 / 3
+
+
+def features(model: GPT2, texts: Sequence[str]) -> Tensor:
+    return mean_states(model, texts)[:, 1]
+
+
+def statistics(model: GPT2, examples: Sequence[Example]) -> dict[str, Tensor]:
+    found: dict[str, Tensor] = {}
+    for view, text_of in VIEWS.items():
+        x = features(model, sorted(set(map(text_of, examples)), key=stable_hash)[:N_TEXTS])
+        found |= {f"{view}.mean": x.mean(0), f"{view}.covariance": x.T.cov(correction=0)}
+    return found
 
 
 # From train.py
@@ -72,7 +91,7 @@ def learn(model: GPT2, run: AdapterRun, task: str, flags: Namespace, lesson: Les
     recipe, seed = choose_recipe(flags, task, len(lesson.examples)), stable_hash(flags.seed, task)
     if lesson.checkpoint.resumable:
         recipe = read_recipe(lesson.checkpoint.metadata, AdapterRecipe)
-    route_statistics = statistics(model, lesson.examples)
+    stored = route_statistics(model, task_of(task, lesson.examples, lesson.checkpoint.metadata))
     with seeded(seed, model.device):
         adapters = Adapters(model, recipe.widths, recipe.normalize, recipe.up_std)
     adapters.freeze_lowest(recipe.untrained)
@@ -80,7 +99,7 @@ def learn(model: GPT2, run: AdapterRun, task: str, flags: Namespace, lesson: Les
         fit(model, lesson.encoded, recipe, seed, lesson.checkpoint)
     if tensor_digest(model.state_dict()) != run.backbone:
         raise RuntimeError(f"training {task} changed the backbone, which has to stay frozen")
-    run.save_adapter(adapters.state_dict(), route_statistics, lesson.checkpoint)
+    run.save_adapter(adapters.state_dict(), stored, lesson.checkpoint)
 
 
 # From evaluate.py and ask.py

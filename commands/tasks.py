@@ -13,7 +13,7 @@ from plumbing.checkpoint import read_checkpoint
 from plumbing.corpora import CORPORA, CannotScore
 from plumbing.files import text_digest, with_advice
 from plumbing.own_tasks import OwnSource
-from plumbing.process import Diverged, NoRoom, UserError, say
+from plumbing.process import Diverged, NoRoom, UserError, listed, say, warn
 from plumbing.run import AnySource, Run
 from plumbing.stored import Metadata, differences
 from plumbing.task_names import same_name
@@ -36,7 +36,8 @@ class Plan(Generic[AnyRecipe]):
 
 def command_digest(flags: Namespace) -> str:
     """By this a run knows the command that was stopped, also if a release with fewer flags wrote it."""
-    return text_digest(repr(Namespace(**{name: v for name, v in vars(flags).items() if name != "recipe_named"})))
+    later = ("recipe_named", "parts")  # the names of the tasks tell the parts
+    return text_digest(repr(Namespace(**{name: value for name, value in vars(flags).items() if name not in later})))
 
 
 def check_inputs(run: Run, flags: Namespace) -> None:
@@ -67,14 +68,26 @@ def find_own_files(run: Run, task: str, flags: Namespace) -> None:
             f"{task!r} is no file, no task whose files {run.folder} knows, and none of {', '.join(CORPORA)}. "
             "Check the spelling, or use NAME=FILE."
         )
-    source = OwnSource(files, columns, flags.labels, flags.metric)
-    moved = finished and (not before or files["train"] != before.files["train"])
+    part = [int(task.rpartition("-")[2]), flags.parts] if flags.parts else None
+    labels = flags.labels
+    if before and (finished or task not in flags.files):
+        part, labels = part or before.part, before.labels if finished else labels
+    if finished and before and (kept := [split for split in before.files if split not in files]):
+        # Held out of the training file instead, such a split would be rows that the task has been taught.
+        say(f"{task}: still using {' and '.join(before.files[split] for split in kept)}, as when it was trained")
+        files = before.files | files
+    source = OwnSource(files, columns, labels, flags.metric, part=part)
+    moved = finished and (not before or (files["train"], part) != (before.files["train"], before.part))
     if moved and source.fingerprint() != run.read_metadata(task).get("fingerprint"):
+        data = files["train"] + " in these parts" * bool(part)
         raise UserError(
-            f"{run.folder} has learnt a task {task} from other data than {files['train']}. "
+            f"{run.folder} has learnt a task {task} from other data than {data}. "
             f"Give the new one another name with NAME=FILE, or to replace the old, {run.how_to_retrain(task)}."
         )
-    run.own[task], run.memory["data"][task] = source, {"files": files, "columns": columns}
+    if finished and before and files != before.files:  # it will be scored on a file that has not been looked at
+        source.check(task, "train", flags.split)
+    optional = {name: value for name, value in {"labels": labels, "part": part}.items() if value}
+    run.own[task], run.memory["data"][task] = source, {"files": files, "columns": columns} | optional
 
 
 def load(source: AnySource, task: str, split: str, limit: int | None = None) -> tuple[list[Example], dict[str, Any]]:
@@ -94,6 +107,9 @@ def read_task(model: GPT2, run: Run, task: str, flags: Namespace) -> tuple[list[
     source = run.source(task, flags.sample)
     examples, trained_on = load(source, task, "train", flags.limit)
     form = task_form(model, examples, source.grading(task), own_settings(run, task, flags).get("answer_tokens"))
+    taught = {example.answers[0] for example in examples}
+    if untaught := [label for label in form["labels"] or () if label not in taught]:
+        warn(f"{task}: --limit leaves no example of {len(untaught)} label(s), which go untaught: {listed(untaught)}")
     scored = load(source, task, flags.split, flags.limit)[0]
     with with_advice("Or lower --answer-tokens.", NoRoom):  # if a question cannot fit, say so before training
         for question in {example.question for example in [*examples, *scored]}:

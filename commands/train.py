@@ -4,7 +4,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import asdict
 
-from commands.evaluate import check_retention, ensure_score
+from commands.evaluate import check_retention, ensure_routed, ensure_score
 from commands.tasks import (
     Plan,
     adjust,
@@ -22,11 +22,12 @@ from plumbing.checkpoint import Checkpoint
 from plumbing.corpora import CORPORA
 from plumbing.files import tensor_digest
 from plumbing.flags import train_flags
-from plumbing.process import command, explained
+from plumbing.process import command, explained, listed, warn
+from plumbing.stored import Metadata, differences
 from plumbing.table import print_ending
 from plumbing.workers import workers
 from preview import estimate_time
-from route import statistics
+from route import route_statistics
 from train import FAST, FAST_BY_TASK, MIN_OWN_STEPS, MIN_STEPS, PAPER, AdapterRecipe, lifelong
 
 
@@ -35,24 +36,36 @@ def choose_recipe(flags: Namespace, task: str, n_examples: int) -> AdapterRecipe
     return adjust(recipe, flags, n_examples, MIN_STEPS if task in CORPORA else MIN_OWN_STEPS)
 
 
+def tell_what_changes(old: Metadata, new: Metadata) -> None:
+    """--redo goes by this command's flags and today's files, not by those that the task was first trained with."""
+    if changed := differences(old, new):
+        warn(f"{new['task']} is trained again, and not as before. It had {changed}")
+    if lost := [label for label in old["labels"] or () if new["labels"] and label not in new["labels"]]:
+        warn(f"{new['task']} will no longer know {len(lost)} of its labels: {listed(lost)}")
+    elif bool(old["labels"]) != bool(new["labels"]):
+        warn(f"{new['task']} will now have {'closed labels' if new['labels'] else 'open answers, and no labels'}")
+
+
 def plan_task(model: GPT2, run: AdapterRun, task: str, flags: Namespace) -> tuple[Plan[AdapterRecipe], Checkpoint]:
     examples, trained_on, form = read_task(model, run, task, flags)
     recipe, settings = recipe_to_resume(run, task, flags, choose_recipe(flags, task, len(examples)))
     metadata = wanted_metadata(run, task, flags, settings, trained_on) | form
     plan = Plan(task_of(task, examples, metadata), recipe, metadata)
+    if task in run.metadata:
+        tell_what_changes(run.metadata[task], metadata)
     if run.is_own(task):  # frozen weights need no gradient, so going back costs little more than going forward
         estimate_time(model, task, plan.encoded(model), recipe, form["answer_limit"], passes=2.5)
     return plan, run.checkpoint(metadata, redo=task in flags.redo)
 
 
 def learn_and_store(model: GPT2, run: AdapterRun, seed: int, plan: Plan[AdapterRecipe], checkpoint: Checkpoint) -> None:
-    name, route_statistics = plan.task.name, statistics(model, plan.task.examples)
+    name, statistics = plan.task.name, route_statistics(model, plan.task)
     with advising_a_lower_rate(plan.recipe, name):
         [learnt] = lifelong(model, [(plan.task, plan.recipe)], seed, {name: checkpoint})
     if tensor_digest(model.state_dict()) != run.backbone:
         raise RuntimeError(f"training {name} changed the backbone, which has to stay frozen")
     assert learnt.adapters
-    run.save_adapter(learnt.adapters.state_dict(), route_statistics, checkpoint)
+    run.save_adapter(learnt.adapters.state_dict(), statistics, checkpoint)
 
 
 def stream(model: GPT2, run: AdapterRun, flags: Namespace) -> None:
@@ -69,6 +82,7 @@ def stream(model: GPT2, run: AdapterRun, flags: Namespace) -> None:
         ensure_score(model, run, task, flags.split, flags.top_k)
         if run.results.awaits_stage(task):
             run.results.add_stage({earlier: check_retention(model, run, earlier) for earlier in run.tasks[:-1]})
+        ensure_routed(model, run)
 
 
 @explained()

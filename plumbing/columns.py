@@ -1,21 +1,34 @@
-"""Which of a file's columns are the context, the question and the answer, and their values as text."""
+"""Which of a file's columns are the context, the question and the answer, and their values as text.
+
+Every column is accounted for: it is used, or if it holds text it is named in the notes.
+"""
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from plumbing.files import BadFile
-from plumbing.records import Record, fold, read_records
+from plumbing.process import listed
+from plumbing.records import Record, chat_in, counted, fold, read_records
 
 USUAL_NAMES = {
     "context": ("context", "text", "sentence", "input"),
     "question": ("question", "instruction"),
     "answer": ("answer", "answers", "label", "category", "output"),
 }
-Columns = dict[str, str]  # role -> a column's name or number. An empty name says that the file has no such column
+SECOND_NAMES = {"context": ("prompt",), "question": (), "answer": ("response", "completion", "labels")}
+SPEAKERS = {
+    "system": "system",
+    "developer": "system",
+    "user": "user",
+    "human": "user",
+    "assistant": "assistant",
+    "gpt": "assistant",
+}
+Columns = dict[str, str]  # role -> a column's name, dotted path or number. Empty, if the file has no such column
 
 
 @dataclass(frozen=True)
@@ -38,11 +51,25 @@ def parse_columns(text: str) -> Columns:
     return columns
 
 
-def candidates(names: Iterable[str], given: Columns, roles: Iterable[str]) -> dict[str, list[str]]:
-    """For each role that some column could play, those columns."""
+class NoAnswers(BadFile):
+    """A file that has inputs alone."""
+
+
+def candidates(names: Collection[str], given: Columns, roles: Iterable[str]) -> dict[str, list[str]]:
+    """For each role that some column could play, those columns: the given one, or by a usual name, or a second one."""
     taken = {fold(name) for name in given.values()}
-    wanted = {role: {fold(given[role])} - {""} if role in given else set(USUAL_NAMES[role]) - taken for role in roles}
-    found = {role: [name for name in names if fold(name) in wanted[role]] for role in wanted}
+
+    def called(wanted: Iterable[str]) -> list[str]:
+        return [name for name in names if fold(name) in wanted]
+
+    found = {r: called({fold(given[r])} - {""} if r in given else set(USUAL_NAMES[r]) - taken) for r in roles}
+    if "context" not in given and not found["context"] and not found["question"]:
+        found["context"] = called(set(SECOND_NAMES["context"]) - taken)
+    if "answer" in found and "answer" not in given:
+        second, usual = called(set(SECOND_NAMES["answer"]) - taken), list(map(fold, found["answer"]))
+        # Beside an instruction and its response, "category" more often names the kind of instruction than the answer.
+        if not usual or (usual == ["category"] and called(["instruction", "question", "prompt"])):
+            found["answer"] += second
     return {role: columns for role, columns in found.items() if columns}
 
 
@@ -51,33 +78,65 @@ def missing_roles(found: Mapping[str, object], given: Columns, roles: Iterable[s
     return [role for role in roles if role not in found and (needed[role] or given.get(role))]
 
 
-def choose_columns(records: list[Record], given: Columns, roles: list[str], advice: str) -> Columns:
+def texts_in(value: Any, path: str = "") -> Iterator[tuple[str, str]]:
+    """Every text that is no number, however deep, with its dotted path."""
+    if isinstance(value, list | dict):
+        for key, part in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from texts_in(part, f"{path}.{key}".removeprefix("."))
+    elif isinstance(value, str) and not re.fullmatch(r"[-+\d.,\s]*", value):
+        yield path, value
+
+
+def advice_on_nesting(record: Record) -> str:
+    """Empty for a flat record."""
+    values = list(record.fields.values())
+    if values and all(isinstance(v, list) or (isinstance(v, dict) and all(map(str.isdecimal, v))) for v in values):
+        return 'The file is laid out by column. Save an object for each example, as pandas does with orient="records"'
+    paths = [path for path, _ in texts_in(record.fields) if path not in record.fields]
+    return (
+        f"Name nested fields by their paths, as in --columns context=PATH,answer=PATH. It has {listed(paths, 12, 80)}"
+        * bool(paths)
+    )
+
+
+def column_names(records: list[Record], given: Columns) -> list[str]:
     # JSON's objects may spell a key differently from one to the next.
-    names = list({fold(name): name.strip() for record in records for name in record.fields}.values())
-    found = candidates(names, given, roles)
+    names = {fold(name): name.strip() for record in records for name in record.fields}
+    paths = [name for name in given.values() if "." in name and fold(name) not in names]
+    return [*names.values(), *(path for path in paths if any(cell(r, path) is not None for r in records))]
+
+
+def choose_columns(records: list[Record], given: Columns, roles: list[str], advice: str) -> Columns:
+    found = candidates(names := column_names(records, given), given, roles)
     if missing := missing_roles(found, given, roles):
-        shown = ", ".join(repr(name[:30]) for name in names[:12]) + (", ..." if len(names) > 12 else "")
-        raise BadFile(f"{records[0].place}: found no column for the {' or the '.join(missing)} among {shown}. {advice}")
+        raise (NoAnswers if missing == ["answer"] else BadFile)(
+            f"{records[0].place}: found no column for the {' or the '.join(missing)} among {listed(names, 12, 30)}. "
+            + (advice_on_nesting(records[0]) or advice)
+        )
     for role, columns in found.items():
         if len(columns) > 1:
             either = " or ".join(map(repr, columns))
-            raise BadFile(f"{records[0].place}: the {role} could be {either}. {advice}")
+            raise BadFile(f"{records[0].place}: the {role} could be {either}. Use --columns {role}=NAME")
     return {role: columns[0] for role, columns in found.items()}
 
 
 def cell(record: Record, column: str | None, absent: Any = None) -> Any:
+    """By its name, or else by a dotted path of keys and of places in lists, which count from 0."""
     values = [value for name, value in record.fields.items() if column and fold(name) == fold(column)]
     if len(values) > 1:
         raise BadFile(f"{record.place}: {len(values)} columns are called {column!r}. Rename all but one")
-    return values[0] if values else absent
+    if values or not column or "." not in column:
+        return values[0] if values else absent
+    key, _, rest = column.partition(".")
+    inner = cell(record, key)
+    inner = {str(place): part for place, part in enumerate(inner)} if isinstance(inner, list) else inner
+    return cell(Record(record.place, inner), rest, absent) if isinstance(inner, dict) else absent
 
 
 def as_text(value: Any, record: Record, role: str) -> str:
     if isinstance(value, list | dict):
-        raise BadFile(
-            f"{record.place}: the {role} is {json.dumps(value)[:40]}, not a text. "
-            "Give each example an object of its own, with plain values"
-        )
+        advice = advice_on_nesting(record) or "Give each example an object of its own, with plain values"
+        raise BadFile(f"{record.place}: the {role} is {json.dumps(value)[:40]}, not a text. {advice}")
     return "" if value is None else value.strip() if isinstance(value, str) else json.dumps(value)
 
 
@@ -88,52 +147,133 @@ def as_answers(value: Any, record: Record) -> tuple[str, ...]:
         return value.get("text", value) if isinstance(value, dict) else value
 
     values = unwrap(value) if isinstance(unwrap(value), list) else [value]
+    if len(values) > 1 and all(isinstance(part, int | float) for part in values):
+        raise BadFile(
+            f"{record.place}: the answer is a list of numbers, {json.dumps(values)[:40]}, such as one-hot labels are. "
+            "Give each row one label, as its name or its number"
+        )
     return tuple(text for value in values if (text := as_text(unwrap(value), record, "answer")))
 
 
-def respell(answers: set[str]) -> dict[str, str]:
-    """Spreadsheets turn true into TRUE, and 1 into 1.0. Undo that where a whole column is of one kind."""
-    if all(answer.lower() in ("true", "false") for answer in answers):
-        return {answer: answer.lower() for answer in answers}
-    numeric = all(re.fullmatch(r"-?\d+([.,]\d+)?", answer) for answer in answers)
-    return {answer: re.sub(r"(\.0+|,00?)$", "", answer) if numeric else answer for answer in answers}
+def plain_spelling(answer: str) -> str:
+    """Spreadsheets turn true into TRUE, and 1 into 1.0."""
+    if re.fullmatch(r"-?\d+([.,]\d+)?", answer):
+        return re.sub(r"(\.0+|,00?)$", "", answer)
+    return answer.lower() if answer.lower() in ("true", "false") else answer
+
+
+def respell(answers: set[str], taught: Collection[str] = ()) -> dict[str, str]:
+    """Plainly where all answers are numbers or all are truth values, and always as the `taught` ones are spelt."""
+    every = [*answers, *taught]
+    is_uniform = any(all(re.fullmatch(kind, a) for a in every) for kind in (r"(?i)true|false", r"-?\d+([.,]\d+)?"))
+    theirs = {plain_spelling(answer): answer for answer in sorted(taught)}
+    own = {answer: plain_spelling(answer) if is_uniform else answer for answer in answers}
+    return {a: a if a in taught else theirs.get(plain_spelling(a), own[a]) for a in answers}
+
+
+def as_columns(record: Record, notes: list[str]) -> Record:
+    """A chat as the columns system, user and assistant. The last reply is the answer, to all that came before it."""
+    if not (key := chat_in(record.fields)):
+        return record
+    turns = []
+    for turn in record.fields[key]:
+        speaker, content = turn.get("role", turn.get("from")), turn.get("content", turn.get("value"))
+        if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
+            content = "\n".join(part["text"] for part in content)
+        if str(speaker).lower() not in SPEAKERS or not isinstance(content, str | None):
+            raise BadFile(
+                f"{record.place}: a turn is not a text from {', '.join(SPEAKERS)}. Mend it, or remove the chat"
+            )
+        turns.append((SPEAKERS[speaker.lower()], content or ""))
+    reply = turns.pop()[1] if turns[-1][0] == "assistant" else ""
+    system, said = ([text for who, text in turns if (who == "system") == wanted] for wanted in (True, False))
+    notes += [record.place] * (len(said) > 1)
+    others = {name: value for name, value in record.fields.items() if name != key}
+    return Record(record.place, others | {"system": "\n".join(system), "user": "\n".join(said), "assistant": reply})
+
+
+def check_repeats(columns: Columns, entries: list[Entry]) -> None:
+    """A context that is a template around another column and the answer would give the answer away."""
+    some = [entry for entry in entries[:200] if entry.answers]
+    for name in some[0].record.fields if len(some) > 2 else ():
+        rests = []
+        for entry in some:
+            other = entry.record.fields.get(name)
+            is_input = isinstance(other, str) and (" " in other.strip() or name == columns.get("question"))
+            if is_input and (other := str(other).strip()) and other in entry.context:
+                rest = entry.context.replace(other, "", 1)
+                rests += [rest.replace(entry.answers[0], "", 1)] * (entry.answers[0] in rest)
+        if 2 * len(rests) > len(some) and len(set(rests)) <= max(1, len(rests) // 4):
+            raise BadFile(
+                f"{some[0].record.place}: the column {columns['context']!r} only repeats {name!r} and "
+                f"{columns['answer']!r}, so it would give the answer away. Use --columns context={name}"
+            )
 
 
 def read_entries(
-    path: Path, given: Columns, with_answers: bool = True, advice: str = ""
+    path: Path,
+    given: Columns,
+    with_answers: bool = True,
+    advice: str = "",
+    notes: list[str] | None = None,
+    taught: Collection[str] = (),
 ) -> tuple[Columns, list[Entry]]:
-    """The columns that were used, and an entry for each record. `advice` is the cure for unclear columns."""
-    form = "--columns context={}" + ",answer={}" * with_answers
+    """The columns that were used, and an entry for each record. `advice` is for columns that cannot be found."""
+    form, notes = "--columns context={}" + ",answer={}" * with_answers, [] if notes is None else notes
     advice = advice or f"Use {form.format('NAME', 'NAME')}, or for a file without a header, {form.format(1, 2)}"
     roles = [role for role in USUAL_NAMES if with_answers or role != "answer"]
     names = [name for name in given.values() if name]
     numbered = max(map(int, names)) if names and all(re.fullmatch(r"[0-9]{1,3}", name) for name in names) else 0
 
-    def is_header(cells: list[str]) -> bool:
-        if numbered:  # a header that is there after all must not become an example
+    def roles_in(cells: list[str]) -> int:
+        if numbered:
             by_number = {str(number): fold(cell) for number, cell in enumerate(cells, start=1)}
-            return all(by_number.get(name) in USUAL_NAMES[role] for role, name in given.items() if name)
-        return not missing_roles(candidates(cells, given, roles), given, roles)
+            return all(by_number.get(name) in USUAL_NAMES[r] + SECOND_NAMES[r] for r, name in given.items() if name)
+        found = candidates(cells, given, roles)
+        return 0 if missing_roles(found, given, roles) else len(found)
 
-    records = read_records(path, is_header, numbered)
+    records = read_records(path, roles_in, numbered, not with_answers and not names, notes)
+    if with_answers:
+        blank = {r.place for r in records if r.fields and all(value == "" for value in r.fields.values())}
+        notes += counted([record.place for record in records if record.place in blank], "blank, left out")
+        records = [record for record in records if record.place not in blank]
     try:
         if not records:
             raise BadFile("line 1: no examples follow. Name a file that has some")
-        columns, entries = choose_columns(records, given, roles, advice), []
-        answers = [as_answers(cell(record, columns.get("answer")), record) for record in records]
-        spelling = respell({answer for some in answers for answer in some})
-        for record, some in zip(records, answers, strict=True):
-            context, question = (as_text(cell(record, columns.get(role)), record, role) for role in roles[:2])
-            if some and all(cell(record, columns.get(role), absent=...) is ... for role in roles[:2]):
-                raise BadFile(f"{record.place}: the input is missing. Add it, or put quotes around a text of two lines")
-            some = tuple(dict.fromkeys(spelling[answer] for answer in some))
-            entries.append(Entry(record, context, question, some))
+        return entries_of(records, given, roles, advice, notes, taught)
     except BadFile as error:
-        raise BadFile(f"{path}, {error}") from None
+        raise type(error)(f"{path}, {error}") from None
+
+
+def entries_of(
+    records: list[Record], given: Columns, roles: list[str], advice: str, notes: list[str], taught: Collection[str]
+) -> tuple[Columns, list[Entry]]:
+    flat, second = records, {name for names in SECOND_NAMES.values() for name in names} - set(given.values())
+    usual = candidates([name for name in column_names(records, given) if fold(name) not in second], given, roles)
+    if missing_roles(usual, given, roles) and any(chat_in(record.fields) for record in records):
+        long: list[str] = []
+        flat = [as_columns(record, long) for record in records]
+        given = {"context": "user", "question": "system", "answer": "assistant"} | given
+        notes += counted(long, "with several turns, which are all joined as the context of the last reply")
+    columns, entries = choose_columns(flat, given, roles, advice), []
+    answers = [as_answers(cell(record, columns.get("answer")), record) for record in flat]
+    spelling = respell({answer for some in answers for answer in some}, taught)
+    for as_written, record, some in zip(records, flat, answers, strict=True):
+        context, question = (as_text(cell(record, columns.get(role)), record, role) for role in roles[:2])
+        if some and all(cell(record, columns.get(role), absent=...) is ... for role in roles[:2]):
+            raise BadFile(f"{record.place}: the input is missing. Add it, or put quotes around a text of two lines")
+        entries.append(Entry(as_written, context, question, tuple(dict.fromkeys(spelling[a] for a in some))))
+    if "context" in columns and "context" not in given:
+        check_repeats(columns, entries)
+    used = {fold(name) for column in columns.values() for name in (column, column.partition(".")[0])}
+    unused = {n: r.place for r in flat[::-1] for n, v in r.fields.items() if fold(n) not in used and any(texts_in(v))}
+    if unused:
+        shown = ", ".join(f"{name[:40]!r} ({place})" for name, place in list(unused.items())[:30])
+        notes.append(f"{len(unused)} column(s) hold text and are not used: {shown}")
     return columns, entries
 
 
 def account(path: Path, columns: Columns, entries: list[Entry]) -> str:
-    """How a file was read. The first row's place shows if more was taken for a title than the user meant."""
+    """How a file was read."""
     used = ", ".join(f"{role} = {column!r}" for role, column in columns.items())
     return f"{path.name}: {len(entries):,} rows from {entries[0].record.place} on, with {used}"

@@ -75,7 +75,7 @@ def stream_parser(script: str, description: str, folder: str, redo_help: str) ->
     add("--tasks", nargs="+", required=True, metavar="TASK", help="the tasks, in the order to learn them: "
         f"{', '.join(CORPORA)}, or your own as FILE, FOLDER, NAME=FILE or NAME=TRAIN,TEST")  # fmt: skip
     add("--out", type=path, metavar="RUN", help="the run folder "
-        f"(default: runs/{folder}[-paper][-sample][-limitN][-seedS])")  # fmt: skip
+        f"(default: runs/{folder}[-paper][-sample][-partsN][-limitN][-seedS])")  # fmt: skip
     data.add_argument("--data-dir", metavar="DIR", help=DATA_DIR_HELP)
     data.add_argument("--sample", action="store_true", help="use the small bundled data (default: the real data)")
     add("--recipe", choices=("fast", "paper"), help="our settings or the paper's (default: fast)")
@@ -92,10 +92,23 @@ def stream_parser(script: str, description: str, folder: str, redo_help: str) ->
         "without a header context=1,question=2,answer=3 (default: by the columns' names)")  # fmt: skip
     add("--labels", choices=("closed", "open"), help="whether an answer has to be one of those in the training "
         "data (default: closed if few answers occur only once)")  # fmt: skip
-    add("--metric", choices=("em", "nf1"), help="the main metric (default: em for closed labels, or else nf1)")
+    add("--metric", choices=("em", "macro_f1", "token_f1", "nf1"), help="the main metric (default: em for closed "
+        "labels, or else token_f1)")  # fmt: skip
+    add("--parts", type=bounded(int, 1000), metavar="N", help="cut each task by its labels into N tasks, NAME-1 to "
+        "NAME-N, and score each stage with no task named too (default: leave it whole)")  # fmt: skip
     add("--answer-tokens", type=count, metavar="N", help="the most tokens in an answer that is no label "
         "(default: 8 more than the longest in the training data)")  # fmt: skip
     return parser
+
+
+def cut_into_parts(parser: argparse.ArgumentParser, flags: argparse.Namespace) -> None:
+    """Put the names of each task's parts in place of its own."""
+    if built_in := [task for task in flags.tasks if task in CORPORA]:
+        parser.error(f"--parts needs closed labels, and {built_in[0]} has open answers; add it in a command of its own")
+    parts = {task: [f"{task}-{number}" for number in range(1, flags.parts + 1)] for task in flags.tasks}
+    flags.files = {part: files for task, files in flags.files.items() for part in parts[task]}
+    flags.tasks = [part for task in flags.tasks for part in parts[task]]
+    flags.redo = [part for task in flags.redo for part in parts.get(task, [task])]
 
 
 def check_stream(parser: argparse.ArgumentParser, flags: argparse.Namespace, name: str) -> argparse.Namespace:
@@ -105,6 +118,8 @@ def check_stream(parser: argparse.ArgumentParser, flags: argparse.Namespace, nam
     names = {word: task for word, (task, _) in zip(flags.tasks, parsed, strict=True)}
     flags.tasks, flags.files = [task for task, _ in parsed], {task: files for task, files in parsed if files}
     flags.redo = [names.get(word, word) for word in flags.redo]
+    if flags.parts:
+        cut_into_parts(parser, flags)
     for task in flags.tasks:
         if sum(same_name(task, other) for other in flags.tasks) > 1:
             parser.error(f"--tasks names {task} twice; name each task once, or tell them apart with NAME=FILE")
@@ -116,6 +131,7 @@ def check_stream(parser: argparse.ArgumentParser, flags: argparse.Namespace, nam
     marks = {
         "paper": flags.recipe == "paper",
         "sample": flags.sample,
+        f"parts{flags.parts}": flags.parts,
         f"limit{flags.limit}": flags.limit,
         f"seed{flags.seed}": flags.seed,
     }
@@ -155,7 +171,7 @@ def evaluate_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     add("run", type=path, metavar="RUN", help="a run folder")
     add("--tasks", nargs="+", default=[], metavar="TASK", help="the tasks to score (default: all that the run knows)")
     add("--split", choices=("dev", "test"), help="the split to score (default: that of the stored score, or test)")
-    add("--route", action="store_true", help="find each example's task, and show the confusion (default: name it)")
+    add("--route", action="store_true", help="name no task, as in ask.py, and show the confusion (default: name it)")
     add("--context-only", action="store_true", help="route without the question, which can give the task away "
         "(default: with it)")  # fmt: skip
     add("--data-dir", metavar="DIR", help=DATA_DIR_HELP)
@@ -171,12 +187,15 @@ def ask_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     add("run", type=path, metavar="RUN", help="a run folder")
     add("--task", help="the task (default: found for each input)")
     inputs.add_argument("--context", metavar="TEXT", help="one input (default: standard input, line by line)")
-    inputs.add_argument("--file", type=path, metavar="INPUTS", help="inputs as CSV, TSV, JSON, JSON Lines or "
-        "SQuAD (default: standard input)")  # fmt: skip
+    inputs.add_argument("--file", type=path, metavar="INPUTS", help="inputs as plain lines, CSV, TSV, JSON, JSON Lines "
+        "or SQuAD (default: standard input)")  # fmt: skip
     add("--question", default="", metavar="TEXT", help="for inputs without one (default: the task's own, if any)")
     add("--columns", type=columns, default={}, metavar="ROLES", help="those of --file, such as context=mr, or "
         "without a header context=1,question=2 (default: by the columns' names)")  # fmt: skip
-    add("--out", type=path, metavar="FILE", help="where --file's answers go, as JSON Lines (default: standard output)")
+    add("--out", type=path, metavar="FILE", help="where --file's answers go: as a table if it ends in .csv or .tsv, "
+        "or else as JSON Lines (default: standard output)")  # fmt: skip
+    add("--confidence", action="store_true", help="add to each result a number from 0 to 1, which is low for likely "
+        "mistakes and for inputs of no task (default: leave it out)")  # fmt: skip
     add("--seed", type=int, metavar="S", help="fixes the draws of --top-k (default: the task's own)")
     add_shared_flags(parser, top_k="1")
     flags = parser.parse_args(argv)

@@ -1,13 +1,15 @@
 """ask.py's three ways in and out: one input, lines of standard input, and a file."""
 
 import codecs
+import csv
 import io
+import json
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, BinaryIO, NamedTuple, cast
 
 from plumbing.columns import Columns, account, read_entries
 from plumbing.files import BadFile, atomic, json_line
@@ -15,17 +17,21 @@ from plumbing.process import UserError, say, warn
 from plumbing.records import MAX_FIELD_CHARACTERS
 
 
-class Reply(NamedTuple):
-    prediction: str | None  # None for an empty input, and for one without the question that its task needs
-    task: str | None  # None for an empty input, and where LAMOL's question fits no one task
-    distance: float | None  # from the task's mean, if the input was routed
+class ReplyTuple(NamedTuple):
+    prediction: str | None  # None for an input that is empty, or cannot be put to its task
+    task: str | None  # None for an empty input, and where LAMOL's question and answer fit no one task
+    distance: float | None  # from the mean of the task or its label, if the input was routed
+
+
+class Reply(ReplyTuple):
+    """Programs unpack it into three values, so all else is an attribute."""
+
+    confidence: float | None = None  # from 0 to 1, if it was asked for
+    reason: str | None = "the input is empty"  # why there is no prediction
 
 
 Replier = Callable[[Sequence[tuple[str, str]]], list[Reply]]  # takes contexts with their questions
-
-
-def why_unanswered(reply: Reply) -> str:
-    return f"{reply.task} needs a question. Give one with --question" if reply.task else "the input is empty"
+DELIMITERS = {".csv": ",", ".tsv": "\t"}
 
 
 def tell_route(reply: Reply) -> None:
@@ -33,12 +39,16 @@ def tell_route(reply: Reply) -> None:
         say(f"task: {reply.task}, at a distance of {reply.distance:.1f}")
 
 
+def with_confidence(text: str, reply: Reply) -> str:
+    return text if reply.confidence is None else f"{text}\tconfidence {reply.confidence:.4f}"
+
+
 def answer_one(replier: Replier, context: str) -> None:
     [reply] = replier([(context, "")])
     tell_route(reply)
     if reply.prediction is None:
-        raise UserError(f"There is no answer: {why_unanswered(reply)}.")
-    print(reply.prediction)
+        raise UserError(f"There is no answer: {reply.reason}.")
+    print(with_confidence(reply.prediction, reply))
 
 
 def waiting_lines() -> Iterator[list[str]]:
@@ -66,42 +76,68 @@ def answer_lines(replier: Replier) -> None:
         for reply in replier([(line, "") for line in lines]):
             number += 1
             tell_route(reply)
-            if reply.task and reply.prediction is None:
-                warn(f"line {number} has no answer: {why_unanswered(reply)}")
-            print(" ".join((reply.prediction or "").splitlines()))
+            if reply.prediction is None and reply.reason != Reply.reason:
+                warn(f"line {number} has no answer: {reply.reason}")
+            print(with_confidence(" ".join((reply.prediction or "").splitlines()), reply))
 
 
-def with_reply(fields: dict[str, Any], reply: Reply) -> dict[str, Any]:
+def with_reply(fields: dict[str, Any], reply: Reply, confidence: bool) -> dict[str, Any]:
     """A row's own field keeps its value under another name if ours would replace it."""
     added: dict[str, Any] = {"task": reply.task, "prediction": reply.prediction}
     added |= {} if reply.distance is None else {"distance": round(reply.distance, 2)}
+    added |= {"confidence": reply.confidence and float(f"{reply.confidence:.6g}")} if confidence else {}
     row = {}
     for name, value in fields.items():
         free = name
-        while free in Reply._fields or (free != name and free in fields):
+        while free in (*Reply._fields, *added) or (free != name and free in fields):
             free = f"input_{free}"
         row[free] = value
     return row | added
 
 
-def answer_file(replier: Replier, path: Path, columns: Columns, out: Path | None) -> None:
-    """JSON Lines, one for each row of the file."""
+def spreadsheet_cell(value: Any) -> str:
+    if not isinstance(value, str):
+        return "" if value is None else json.dumps(value, ensure_ascii=False)
+    return "'" + value if value.lstrip().startswith(("=", "+", "-", "@")) else value  # or it would run as a formula
+
+
+def as_table(rows: list[dict[str, Any]], delimiter: str) -> bytes:
+    names, text = list(dict.fromkeys(name for row in rows for name in row)), io.StringIO()
+    lines: list[list[Any]] = [names, *([row.get(name) for name in names] for row in rows)]
+    csv.writer(text, delimiter=delimiter).writerows(map(spreadsheet_cell, line) for line in lines)
+    return text.getvalue().encode("utf-8-sig", errors="backslashreplace")  # Excel needs the mark to see UTF-8
+
+
+def opened(out: Path | None) -> AbstractContextManager[BinaryIO]:
+    """A file is replaced whole, behind any link. A pipe or a device can only be written to."""
+    if out and out.exists() and (not out.is_file() or out.parts[:2] in (("/", "proc"), ("/", "dev"))):
+        return out.open("wb")
+    return atomic(out.resolve()) if out else nullcontext(sys.stdout.buffer)
+
+
+def answer_file(replier: Replier, path: Path, columns: Columns, out: Path | None, confidence: bool = False) -> None:
+    """A result for each row of the file."""
     if not path.is_file():
         raise UserError(f"There is no file {path}. Check the path in --file.")
     if out and out.exists() and out.samefile(path):
         raise UserError(f"--out {out} would replace the inputs. Name another file.")
+    notes: list[str] = []
     try:
-        columns, entries = read_entries(path, columns, with_answers=False)
+        columns, entries = read_entries(path, columns, with_answers=False, notes=notes)
     except BadFile as error:
         raise UserError(f"{error}.") from None
     say(account(path, columns, entries))
-    with atomic(out) if out else nullcontext(sys.stdout.buffer) as file:  # first, in case it cannot be written
+    for note in notes:
+        warn(f"{path.name}: {note}")
+    with opened(out) as file:  # first, in case it cannot be written
         replies = replier([(entry.context, entry.question) for entry in entries])
-        file.writelines(json_line(with_reply(e.record.fields, r)) for e, r in zip(entries, replies, strict=True))
-    unanswered: dict[str, list[str]] = {}  # reason -> places
+        rows = [with_reply(e.record.fields, reply, confidence) for e, reply in zip(entries, replies, strict=True)]
+        delimiter = DELIMITERS.get(out.suffix.lower()) if out else None
+        file.write(as_table(rows, delimiter) if delimiter else b"".join(map(json_line, rows)))
+    unanswered: dict[str | None, list[str]] = {}  # reason -> places
     for entry, reply in zip(entries, replies, strict=True):
         if reply.prediction is None:
-            unanswered.setdefault(why_unanswered(reply), []).append(entry.record.place)
+            unanswered.setdefault(reply.reason, []).append(entry.record.place)
     for reason, places in unanswered.items():
         warn(f"{path}: no answer for {len(places):,} row(s), the first at {places[0]}: {reason}")
     if not (answered := [reply for reply in replies if reply.prediction is not None]):

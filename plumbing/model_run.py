@@ -68,7 +68,7 @@ class ModelRun(Run):
         return new
 
     def route_statistics(self) -> dict[str, dict[str, Tensor]]:
-        raise UserError(f"{self.folder} has one model for all tasks, so there is nothing to route. Leave out --route.")
+        raise UserError(f"{self.folder} has one model for all tasks, so it has no router. Use --route alone.")
 
     def reconcile(self, redo: Sequence[str]) -> None:
         vars(self).pop("stored_metadata", None)  # they were read before the folder was ours

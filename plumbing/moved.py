@@ -24,7 +24,7 @@ MODULES = {  # old module -> new module -> names
     "data": {"commands.metadata": "task_form", "commands.tasks": "load", "plumbing.run": "AnySource"},
     "train": TRAINING | {
         "commands.evaluate": "check_retention ensure_score",
-        "commands.released": "Lesson code_digest foresee learn make_card prepare",
+        "commands.released": "Lesson code_digest foresee learn make_card prepare statistics",
         "commands.train": "choose_recipe learn_tasks stream",
         "data": "Example encode",
         "plumbing.adapter_run": "AdapterRun",
@@ -32,7 +32,6 @@ MODULES = {  # old module -> new module -> names
         "plumbing.files": "tensor_digest",
         "plumbing.flags": "train_flags",
         "plumbing.process": "UserError command deferred_stop explained",
-        "route": "statistics",
     },
     "lamol": TRAINING | {
         "commands.lamol": "choose_recipe score_all stream",
@@ -84,6 +83,7 @@ MODULES = {  # old module -> new module -> names
         "plumbing.run": "Run",
         "plumbing.stored": "Card=Metadata",
     },
+    "route": {"commands.released": "DEPTH features statistics"},
     "plumbing.files": {"plumbing.run": "locked"},
     "plumbing.workers": {"plumbing.workers": "my_part=shard team=workers"},
 }  # fmt: skip

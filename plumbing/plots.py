@@ -1,5 +1,6 @@
 """report.py's pictures. They need matplotlib, which is optional."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from statistics import mean
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from plumbing.files import atomic
 from plumbing.process import say, warn
 
+Curves = Mapping[str, list[dict[int, float]]]  # run -> for each seed, tasks learnt -> score
 MARKERS = "osD^vPX*"  # so that lines which lie on each other, or are printed in grey, can be told apart
 
 
@@ -40,7 +42,22 @@ def draw_growth(figure: Any, totals: dict[str, list[int]]) -> None:
     panel.set(ylabel="millions of parameters", title="With GPT-2 small", ylim=(0, 1.1 * panel.get_ylim()[1]))
 
 
-def draw(folder: Path, matrices: dict[str, list[list[dict[str, float]]]], totals: dict[str, list[int]]) -> None:
+def draw_routed(figure: Any, curves: Curves) -> None:
+    figure.set_size_inches(6, 3 + 0.25 * len(curves))
+    panel = figure.subplots()
+    for index, (name, seeds) in enumerate(curves.items()):
+        stages = [stage for stage in sorted(seeds[0]) if all(stage in curve for curve in seeds)]
+        panel.plot(stages, [mean(curve[stage] for curve in seeds) for stage in stages], **style(index, name))
+    panel.set(xlabel="tasks learnt", xticks=range(1, max(max(seeds[0]) for seeds in curves.values()) + 1))
+    panel.set(ylabel="mean score", title="With no task named", ylim=(-4, 104))
+
+
+def draw(
+    folder: Path,
+    matrices: dict[str, list[list[dict[str, float]]]],
+    totals: dict[str, list[int]],
+    curves: Curves | None = None,
+) -> None:
     try:
         from matplotlib.figure import Figure
     except ImportError:
@@ -49,6 +66,8 @@ def draw(folder: Path, matrices: dict[str, list[list[dict[str, float]]]], totals
     figures = {name: Figure(layout="constrained") for name in ("forgetting.png", "parameters.png")}
     draw_scores(figures["forgetting.png"], matrices)
     draw_growth(figures["parameters.png"], totals)
+    if curves:
+        draw_routed(figures.setdefault("routed.png", Figure(layout="constrained")), curves)
     for name, figure in figures.items():
         figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", frameon=False)
         with atomic(folder / name) as file:

@@ -9,10 +9,12 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import FrameType
+
+HANG_UP = getattr(signal, "SIGHUP", None)  # Windows has none
 
 
 class UserError(Exception):
@@ -36,17 +38,27 @@ class Stopped(KeyboardInterrupt):
         self.signal_number = signal_number
 
 
-def say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+def say(message: str, end: str = "\n") -> None:
+    with suppress(OSError):  # a terminal that has hung up must not keep a checkpoint from being saved
+        print(message, end=end, file=sys.stderr, flush=True)
 
 
 def warn(message: str) -> None:
     say(f"warning: {message}")
 
 
+def listed(texts: Iterable[str], most: int = 5, width: int = 40) -> str:
+    """A few of a user's texts, for a message."""
+    shown = [repr(text if len(text) <= width else text[: width - 3] + "...") for text in texts]
+    return ", ".join(shown[:most]) + ", ..." * (len(shown) > most)
+
+
 @contextmanager
 def on_stop_signal(handler: Callable[[int, FrameType | None], None] | signal.Handlers) -> Iterator[None]:
-    signals = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    signals = [signal.SIGINT, signal.SIGTERM]
+    if HANG_UP and signal.getsignal(HANG_UP) != signal.SIG_IGN:  # as it is under nohup
+        signals.append(HANG_UP)
+    signals = signals if threading.current_thread() is threading.main_thread() else []
     before = {number: signal.signal(number, handler) for number in signals}
     try:
         yield
@@ -57,11 +69,11 @@ def on_stop_signal(handler: Callable[[int, FrameType | None], None] | signal.Han
 
 @contextmanager
 def deferred_stop() -> Iterator[list[int]]:
-    """Hold back Ctrl-C or SIGTERM until the block ends, and note it in the list. A second acts at once."""
+    """Hold back Ctrl-C, SIGTERM or SIGHUP until the block ends, and note it in the list. A second acts at once."""
     received: list[int] = []
 
     def note(number: int, frame: FrameType | None) -> None:
-        if received:
+        if received and number != HANG_UP:  # which both the terminal and the shell may send
             raise Stopped(number)
         received.append(number)
 
@@ -82,6 +94,8 @@ def explained() -> Iterator[None]:
     """Whatever the system refuses becomes a UserError. Our own faults keep their traceback."""
     try:
         yield
+    except BrokenPipeError:
+        raise
     except OSError as error:
         raise UserError(f"{error}. Check the path, its permissions and the free space, then try again.") from error
     except (MemoryError, RuntimeError) as error:
@@ -107,6 +121,10 @@ def command() -> Iterator[None]:
     try:
         with on_stop_signal(stop), explained():
             yield
+            sys.stdout.flush()
+    except BrokenPipeError:  # the reader has had enough, as `head` does, which is no fault
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python would try again as it exits
+        sys.exit(141)
     except UserError as error:
         say(f"error: {error}")
         sys.exit(2)
@@ -172,5 +190,5 @@ class Progress:
             parts.append(f"{clock((now - first_time) / (done - first_done) * (self.total - done))} left")
         line = "  ".join(parts)
         end = "" if self.live and done != self.total else "\n"
-        print(f"\r{line:<72}" if self.live else line, end=end, file=sys.stderr, flush=True)
+        say(f"\r{line:<72}" if self.live else line, end)
         self.shown, self.losses = now, []

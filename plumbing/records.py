@@ -1,10 +1,15 @@
-"""Reading a file of records, whatever it is called: CSV, TSV, JSON, JSON Lines or SQuAD JSON (docs/files.md)."""
+"""Reading a file of records, whatever it is called: CSV, TSV, plain lines, JSON, JSON Lines or SQuAD (docs/files.md).
+
+Every row is accounted for: it is a record, it is the header, or it is counted in the notes.
+"""
 
 import csv
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,8 +22,10 @@ DELIMITERS = ",\t;|"
 LOOKS_LIKE_JSON = re.compile(r"""(\s*(//|#|```).*\n){0,50}\s*(\{\s*["'}]|\[\s*[\[\]{"])""")
 TOO_LONG = f"a field has more than {MAX_FIELD_CHARACTERS:,} characters. Shorten it, or close its quotes"
 TOO_DEEP = f"lists and objects are nested more than {MAX_DEPTH} deep. Flatten them"
-IsHeader = Callable[[list[str]], bool]
-Cells = tuple[int, list[str]]  # the line that a row starts on, and its cells
+BACKSLASH = 'The file has a backslash before a quote, which CSV does not know: write "" for each \\"'
+FASTTEXT = "this is fastText's format. Save it as CSV instead, under the header text,label"
+CHATS = ("messages", "conversations")
+RolesIn = Callable[[list[str]], int]  # for how many roles a header names a column. 0 if the cells are no header
 
 
 class Record(NamedTuple):
@@ -26,28 +33,42 @@ class Record(NamedTuple):
     fields: dict[str, Any]  # by column. Columns without a name go by their number, from 1
 
 
+class Cells(NamedTuple):
+    line: int  # that the row starts on
+    cells: list[str]
+    lines: list[str]
+
+
 def fold(name: str) -> str:
     """A column's name without what people do not see in it."""
     return name.replace("\ufeff", "").strip().casefold()
 
 
-def read_records(path: Path, is_header: IsHeader, numbered: int = 0) -> list[Record]:
-    """`is_header` tells the header from a title above it. With `numbered` columns or more, there need be none."""
+def counted(places: Sequence[str], what: str) -> list[str]:
+    """A note on some rows, if there are any."""
+    return [f"{len(places):,} {what} (first: {places[0]})"] if places else []
+
+
+def read_records(path: Path, roles_in: RolesIn, numbered: int, or_lines: bool, notes: list[str]) -> list[Record]:
+    """With `numbered` columns there need be no header. With `or_lines`, a file that is no table has a text a line."""
     if path.stat().st_size > MAX_FILE_BYTES:
         raise BadFile(f"{path} is larger than {MAX_FILE_BYTES // 10**6} MB. Use a part of it")
     try:
         text = read_text(path)
     except BadFile as error:
         raise BadFile(f"{error}. Save it as CSV or JSON, in UTF-8") from None
+    lines, is_json = [line + "\n" for line in text.rstrip("\n").split("\n")], LOOKS_LIKE_JSON.match(text)
+    csv.field_size_limit(MAX_FIELD_CHARACTERS)
     try:
         if not text.strip():
             raise BadFile("line 1: the file is empty. Name one that has examples")
-        if LOOKS_LIKE_JSON.match(text):
-            return list(json_records(text, is_header))
-        lines = [line + "\n" for line in text.split("\n")]
-        return numbered_records(lines, is_header, numbered) if numbered else headed_records(lines, is_header)
+        if is_json:
+            return list(json_records(text, roles_in))
+        if numbered:
+            return numbered_records(lines, roles_in, numbered, notes)
+        return headed_records(lines, roles_in, or_lines, notes)
     except BadFile as error:
-        raise BadFile(f"{path}, {error}") from None
+        raise BadFile(f"{path}, {error}" + f". {BACKSLASH}" * ('\\"' in text and not is_json)) from None
 
 
 def has_stray_quotes(lines: list[str]) -> bool:
@@ -60,87 +81,157 @@ def has_stray_quotes(lines: list[str]) -> bool:
 
 
 def split_rows(lines: list[str], delimiter: str, skipped: int = 0) -> Iterator[Cells]:
-    """The rows that are not blank, from the line after the `skipped` ones."""
-    csv.field_size_limit(MAX_FIELD_CHARACTERS)
-    lines, start = lines[skipped:], skipped + 1
-    quote = csv.QUOTE_NONE if delimiter == "\t" and has_stray_quotes(lines) else csv.QUOTE_MINIMAL
-    reader = csv.reader(lines, delimiter=delimiter, quoting=quote, skipinitialspace=True, strict=True)  # type: ignore[arg-type]
+    """The rows from the line after the `skipped` ones."""
+    start = skipped
+    quote = csv.QUOTE_NONE if delimiter == "\t" and has_stray_quotes(lines[skipped:]) else csv.QUOTE_MINIMAL
+    reader = csv.reader(lines[skipped:], delimiter=delimiter, quoting=quote, skipinitialspace=True, strict=True)  # type: ignore[arg-type]
     try:
         for cells in reader:
-            if any(cell.strip() for cell in cells):
-                yield start, cells
-            start = skipped + reader.line_num + 1
+            yield Cells(start + 1, cells, lines[start : skipped + reader.line_num])
+            start = skipped + reader.line_num
     except csv.Error as error:
         unpaired = 'a quote is not closed. Put the whole cell in quotes, and write "" for each quote inside it'
-        raise BadFile(f"line {start}: {TOO_LONG if 'limit' in str(error) else unpaired}") from None
+        raise BadFile(f"line {start + 1}: {TOO_LONG if 'limit' in str(error) else unpaired}") from None
 
 
-def name_cells(names: list[str], rows: Iterable[Cells], header: list[str]) -> Iterator[Record]:
-    for line, cells in rows:
-        if any(cell.strip() for cell in cells[len(names) :]):
+def first_row(lines: list[str], delimiter: str) -> list[str]:
+    """Leniently, since it may be a title."""
+    return next(csv.reader((line[:10_000] for line in lines[:10]), delimiter=delimiter, skipinitialspace=True), [])
+
+
+def is_filled(cells: list[str]) -> bool:
+    return any(cell.strip() for cell in cells)
+
+
+def table_delimiters(lines: list[str], needed: int) -> list[str]:
+    """Those that cut most rows into as many cells as the first, and `needed` or more. Tabs go before all others."""
+    fitting = []
+    for delimiter in DELIMITERS:
+        with suppress(csv.Error):
+            rows = [row for row in csv.reader(lines, delimiter=delimiter, skipinitialspace=True) if is_filled(row)]
+            width = len(rows[0]) if rows else 0
+            # Where a line may be one text, a comma with a space after it is no separator.
+            is_prose = needed == 1 and not re.search(rf"\t|[{delimiter}](?! )", next(filter(str.strip, lines)))
+            if width >= max(2, needed) and 2 * sum(len(row) >= width for row in rows) > len(rows) and not is_prose:
+                fitting.append(delimiter)
+    return ["\t"] if "\t" in fitting else fitting
+
+
+def known_cells(rows: list[Cells]) -> set[tuple[int, str]]:
+    """Each column's values. A line that has one of them in that column, such as a label, is a row of the table."""
+    return {(column, cell.strip()) for row in rows for column, cell in enumerate(row.cells) if cell.strip()}
+
+
+def check_spans(rows: list[Cells], delimiter: str, width: int, notes: list[str]) -> None:
+    """Two stray quotes make one cell of all the rows between them, and that is valid CSV."""
+    spans = [row for row in rows if len(row.lines) > 1]
+    split = {row.line: [line.split(delimiter) for line in row.lines if line.strip()] for row in spans}
+    rowlike = {start: [cells for cells in lines if len(cells) == width] for start, lines in split.items()}
+    suspects = [row for row in spans if 2 * len(rowlike[row.line]) > max(2, len(split[row.line]))]
+    known = known_cells([row for row in rows if len(row.lines) == 1]) if suspects else set()
+    is_unusual = len(suspects) == len(spans) and (width > 1 or len(spans) == 1)  # no sign that its texts have breaks
+    for row in suspects:
+        has_labels = any(all((n, cells[n].strip()) in known for cells in rowlike[row.line]) for n in range(width))
+        whole_rows = [cells for cells in rowlike[row.line] if cells[0].strip('" ') and cells[-1].strip()]
+        if has_labels or (is_unusual and len(whole_rows) == len(row.lines) > 2):
             raise BadFile(
-                f"line {line}: there are {len(cells)} cells for {len(names)} columns. "
+                f"line {row.line}: a quote opens here and closes on line {row.line + len(row.lines) - 1}, which would "
+                f'make one row of {len(row.lines)}. Put each of those two texts in quotes, and write "" for the quote '
+                "inside it. Or if it is one text, save the file as JSON Lines"
+            )
+    notes += counted([f"line {row.line}" for row in suspects], "with a quoted line break that may hide another row")
+
+
+def table_records(
+    rows: list[Cells], delimiter: str, header: list[str], names: list[str], notes: list[str]
+) -> list[Record]:
+    """`header` is empty if there is none. Blank rows are records too."""
+    named = max((n for n, cell in enumerate(header, start=1) if cell.strip()), default=len(names))
+    check_spans(rows, delimiter, len(names), notes)
+    last_column = {row.cells[named - 1].strip() for row in rows if len(row.cells) >= named} - {""}
+    records, repeats = [], []
+    for line, cells, _ in rows:
+        # A note may stand under an empty heading, but not the rest of a row that a separator has pushed there.
+        if is_filled(cells[named:]) and (len(cells) > len(names) or cells[named].strip() in last_column):
+            raise BadFile(
+                f"line {line}: there are {len(cells)} cells for {named} columns. "
                 "Put double quotes around a text that holds the separator"
             )
-        if [fold(cell) for cell in cells] != [fold(cell) for cell in header]:  # joined files repeat their header
-            yield Record(f"line {line}", dict(zip(names, cells, strict=False)))
+        if named > 1 and header and list(map(fold, cells)) == list(map(fold, header)):  # as in files that were joined
+            repeats.append(f"line {line}")
+        else:
+            filled = zip(names, cells if is_filled(cells) else [""] * len(names), strict=False)
+            fields = {name: cell for n, (name, cell) in enumerate(filled) if n < named or cell.strip()}
+            records.append(Record(f"line {line}", fields))
+    notes += counted(repeats, "repeating the header, left out")
+    return records
 
 
-def records_under_header(rows: Iterator[Cells]) -> list[Record]:
-    _, header = next(rows)
-    width = max(number for number, cell in enumerate(header, start=1) if cell.strip())
+def records_under(lines: list[str], index: int, delimiter: str, n_roles: int, notes: list[str]) -> list[Record]:
+    """The header is at `index`. What is above it has to be a title, not more of the table."""
+    (_, header, _), *rows = split_rows(lines, delimiter, index)
+    above = [first_row([line], delimiter) for line in lines[:index]]
+    width, known = sum(map(bool, map(str.strip, header))), known_cells(rows) if above else set()
+    adjoining = list(takewhile(lambda cells: sum(map(bool, map(str.strip, cells))) == width, reversed(above)))
+    has_label = any(len(cells) == len(header) and known & set(enumerate(cells)) for cells in above)
+    if has_label or len(adjoining) >= (3 if n_roles > 1 else 1):  # one usual name may well be a word of the data
+        raise BadFile(
+            f"line {index + 1} looks like the header, but the lines above it look like rows. Move the header to the "
+            "top and remove any title, or if another line is the header, name its columns with --columns"
+        )
+    notes += counted(
+        [f"line {n}" for n, cells in enumerate(above, 1) if is_filled(cells)], "above the header, left out"
+    )
     names: list[str] = []
-    for number, cell in enumerate(header[:width], start=1):
+    for number, cell in enumerate(header, start=1):
         name = cell.strip() or str(number)
         while name in names:  # a padded name keeps its cells apart, and still counts as the same name
             name += " "
         names.append(name)
-    return list(name_cells(names, rows, header))
+    return table_records(rows, delimiter, header, names, notes)
 
 
-def headed_records(lines: list[str], is_header: IsHeader) -> list[Record]:
-    """Under the first line that is a header, with the delimiter that gives it the most columns."""
-    for index, line in enumerate(lines[:MAX_TITLE_LINES]):
-        headers = {d: next(csv.reader([line[:100_000]], delimiter=d, skipinitialspace=True)) for d in DELIMITERS}
-        if fitting := [delimiter for delimiter, header in headers.items() if is_header(header)]:
+def headed_records(lines: list[str], roles_in: RolesIn, or_lines: bool, notes: list[str]) -> list[Record]:
+    """Under the first row that is a header, with the delimiter that gives it the most columns."""
+    top = lines[: MAX_TITLE_LINES + 10]
+    for index in range(len(lines[:MAX_TITLE_LINES])):
+        headers = {delimiter: first_row(top[index:], delimiter) for delimiter in DELIMITERS}
+        if fitting := [delimiter for delimiter, header in headers.items() if roles_in(header)]:
             delimiter = max(fitting, key=lambda delimiter: len(headers[delimiter]))
-            if len(headers[delimiter]) == 1:  # one column has no separator, so its commas need no quotes
-                delimiter = "\t"
-            return records_under_header(split_rows(lines, delimiter, index))
-    # No header has the wanted names. Hand back the likeliest one, so that the caller can say what it does have.
-    starts = [(index, delimiter) for index in range(len(lines[:MAX_TITLE_LINES])) for delimiter in DELIMITERS]
-    index, delimiter = next(((i, d) for i, d in starts if d in lines[i].strip(f"\n{d}")), (0, "\t"))
-    index += next(i for i, line in enumerate(lines[index:]) if line.strip())
-    names = next(csv.reader([lines[index][:100_000]], delimiter=delimiter))
-    return [Record(f"line {index + 1}", {name.strip(): "" for name in names})]
+            header = headers[delimiter]
+            # One column has no separator, so its commas need no quotes.
+            return records_under(lines, index, delimiter if len(header) > 1 else "\t", roles_in(header), notes)
+    if or_lines and not any(table_delimiters(lines[start:], 1) for start in table_starts(lines)):
+        notes.append("there is no header that names the input, so each whole line is one")
+        return [Record(f"line {n}", {"text": line.removesuffix("\n")}) for n, line in enumerate(lines, start=1)]
+    starts = [(i, d) for i in range(len(lines[:MAX_TITLE_LINES])) for d in DELIMITERS if d in lines[i].strip(f"\n{d}")]
+    index, delimiter = starts[0] if starts else (table_starts(lines)[0], "\t")
+    if lines[0].startswith("__label__") or " __label__" in lines[0]:
+        raise BadFile(f"line 1: {FASTTEXT}")
+    # The likeliest header, so that the caller can say what it has and what it lacks.
+    return [Record(f"line {index + 1}", {name.strip(): None for name in first_row(lines[index:], delimiter)})]
 
 
-def number_cells(rows: list[Cells], is_header: IsHeader) -> list[Record]:
-    first = rows[0][1] if rows else []
-    return list(name_cells([str(n + 1) for n in range(len(first))], rows, first if is_header(first) else []))
+def table_starts(lines: list[str]) -> list[int]:
+    """The first lines that are not blank: a table may have a title, but has two rows or more below it."""
+    filled = [index for index, line in enumerate(lines) if line.strip()]
+    return filled[:1] + filled[1:-2][:3]
 
 
-def numbered_records(lines: list[str], is_header: IsHeader, needed: int) -> list[Record]:
-    """With no header to tell the delimiter, it is the one that cuts most rows into as many cells as the first."""
-    readings: dict[str, list[Record]] = {}
-    faults = {}
-    for delimiter in DELIMITERS:
-        try:
-            rows = list(split_rows(lines, delimiter))
-            width = len(rows[0][1]) if rows else 0
-            if width >= max(2, needed) and 2 * sum(len(cells) >= width for _, cells in rows) > len(rows):
-                readings[delimiter] = number_cells(rows, is_header)
-        except BadFile as error:
-            faults[delimiter] = error
-    if "\t" in readings or len(readings) == 1:  # texts are full of commas, but hardly hold tabs
-        return readings.get("\t") or next(iter(readings.values()))
-    if readings:
-        either = " or ".join(map(repr, readings))
-        raise BadFile(f"line 1: the separator could be {either}. Add a header that names the columns")
-    likeliest = max(DELIMITERS, key=lambda delimiter: sum(delimiter in line for line in lines))
-    if needed == 1 and likeliest not in faults:
-        return number_cells(list(split_rows(lines, "\t")), is_header)
-    raise faults.get(likeliest) or BadFile(f"line 1: expected {needed} columns or more from here on. Check --columns")
+def numbered_records(lines: list[str], roles_in: RolesIn, needed: int, notes: list[str]) -> list[Record]:
+    """With no header to tell the delimiter, the rows have to."""
+    delimiters = table_delimiters(lines, needed)
+    if len(delimiters) > 1:
+        either = " or ".join(map(repr, delimiters))
+        raise BadFile(f"line 1: the separator could be {either}. Add a header, and name its columns with --columns")
+    if not delimiters and needed > 1:
+        list(split_rows(lines, max(DELIMITERS, key=lambda d: sum(d in line for line in lines))))  # a quote's fault?
+        raise BadFile(f"line 1: expected {needed} columns or more from here on. Remove any title, or check --columns")
+    rows = list(split_rows(lines, delimiter := delimiters[0] if delimiters else "\t"))
+    first = next((row for row in rows if is_filled(row.cells)), rows[0])
+    header = first.cells if roles_in(first.cells) else []  # one that is there after all must not become an example
+    rows = rows[rows.index(first) + 1 :] if header else rows
+    return table_records(rows, delimiter, header, [str(n + 1) for n in range(len(first.cells))], notes)
 
 
 def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -178,12 +269,23 @@ def json_values(text: str) -> Iterator[tuple[int, Any]]:
         yield line, value
 
 
-def json_records(text: str, is_header: IsHeader) -> Iterator[Record]:
+def chat_in(fields: dict[str, Any]) -> str | None:
+    """The key of a list of turns, each with its speaker, as OpenAI and ShareGPT write them."""
+    for key in CHATS:
+        turns = fields.get(key)
+        speaks = isinstance(turns, list) and turns and all(isinstance(turn, dict) for turn in turns)
+        if speaks and any(fields[key][0].keys() >= keys for keys in ({"role", "content"}, {"from", "value"})):
+            return key
+    return None
+
+
+def json_records(text: str, roles_in: RolesIn) -> Iterator[Record]:
     values = list(json_values(text))
     items = [(f"line {line}", value) for line, value in values]
     if len(values) == 1:
         whole = values[0][1]
-        if isinstance(whole, dict) and "qas" not in whole and not is_header(list(whole)):  # as in {"data": [...]}
+        if isinstance(whole, dict) and "qas" not in whole and not chat_in(whole) and not roles_in(list(whole)):
+            # As in {"data": [...]}
             lists = [part for part in whole.values() if isinstance(part, list) and part and isinstance(part[0], dict)]
             whole = lists[0] if len(lists) == 1 else whole
         if isinstance(whole, list):

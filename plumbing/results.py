@@ -12,12 +12,35 @@ PER_TASK = ("scores", "intervals", "scoring", "settings", "trained_on", "replay"
 Score = dict[str, Any]  # one task's entries for scores, intervals and scoring, and the seconds that it took
 
 
+def no_routed() -> dict[str, Any]:
+    return {"scores": {}, "intervals": {}, "scoring": {}, "stages": []}
+
+
 class Results(dict[str, Any]):
     def __init__(self, path: Path, method: str) -> None:
         empty: dict[str, Any] = {"backbone": "", "tasks": [], "scores": {}, "stages": []}
         super().__init__(read_record(path, method, empty | {key: {} for key in PER_TASK}))
         self.path = path
+        if not all(
+            isinstance(self.routed, dict) and isinstance(self.routed.get(k), type(v)) for k, v in no_routed().items()
+        ):
+            raise UserError(f"{path} has no valid 'routed'. Remove that entry, and evaluate.py --route makes it anew.")
         self.measured_now: set[str] = set()  # by this process
+
+    @property
+    def routed(self) -> dict[str, Any]:
+        """The scores with no task named, laid out as those with one."""
+        return self.get("routed", no_routed())
+
+    def add_routed(self, task: str, score: Score) -> None:
+        routed, last = self.setdefault("routed", no_routed()), self["tasks"][-1]
+        for key in ("scores", "intervals", "scoring"):
+            routed[key][task] = score[key]
+        if routed["scores"].keys() == set(self["tasks"]):
+            earlier = [stage for stage in routed["stages"] if stage["after"] != last]
+            ways = {task: {key: how[key] for key in ("split", "top_k")} for task, how in routed["scoring"].items()}
+            routed["stages"] = [*earlier, {"after": last, "scores": dict(routed["scores"]), "scoring": ways}]
+        self.save()
 
     def save(self) -> None:
         write_json(self.path, self)
@@ -35,6 +58,9 @@ class Results(dict[str, Any]):
         in_stages = [stage[key] for stage in self["stages"] for key in ("scores", "scoring", "retained")]
         for table in [self[key] for key in PER_TASK] + in_stages:
             table.pop(task, None)
+        if "routed" in self:  # every task is a candidate for every input, so none of those scores outlives a change
+            stages = [stage for stage in self.routed["stages"] if task not in stage["scores"]]
+            self["routed"] = no_routed() | {"stages": stages}
 
     def drop_score(self, task: str) -> None:
         """The stages keep what it was."""
@@ -56,6 +82,9 @@ class Results(dict[str, Any]):
         self.measured_now.add(task)
 
     def add_score(self, task: str, score: Score) -> None:
+        if not score["scoring"].items() <= self.routed["scoring"].get(task, {}).items():  # asked in another way
+            for key in ("scores", "intervals", "scoring"):
+                self.routed[key].pop(task, None)
         self.put(task, score)
         self.update_last_stage()
 

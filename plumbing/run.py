@@ -55,8 +55,12 @@ def own_sources(path: Path, places: dict[str, Any]) -> dict[str, OwnSource]:
     def holds_texts(table: Any) -> bool:
         return isinstance(table, dict) and all(isinstance(text, str) for text in table.values())
 
+    def is_part(part: Any) -> bool:
+        return isinstance(part, list) and list(map(type, part)) == [int, int] and 1 <= part[0] <= part[1]
+
     for task, place in places.items():
-        own = isinstance(place, dict) and place.keys() == {"files", "columns"} and all(map(holds_texts, place.values()))
+        own = isinstance(place, dict) and all(holds_texts(place.get(key)) for key in ("files", "columns"))
+        own = own and place.keys() <= {"files", "columns", "labels", "part"} and is_part(place.get("part", [1, 1]))
         if not (isinstance(place, str) or (own and "train" in place["files"])):
             raise UserError(f"{path} does not say where the data of {task} is. Mend that entry, or remove it.")
     return {task: OwnSource(**place) for task, place in places.items() if isinstance(place, dict)}

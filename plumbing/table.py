@@ -52,6 +52,22 @@ def score_line(results: Results, task: str) -> str:
     return f"{task}: {scores} on {scoring['examples']:,} {scoring['split']} examples{baseline}"
 
 
+def routed_line(results: Results) -> str:
+    scores, scoring = results.routed["scores"], results.routed["scoring"]
+    if scores.keys() != set(results["tasks"]):
+        return "With no task named, not every task could be scored."
+    overall = mean(next(iter(metrics.values())) for metrics in scores.values())
+    return (
+        f"With no task named: a mean of {overall:.2f} over {len(scores)} task(s).{router_alone(list(scoring.values()))}"
+    )
+
+
+def router_alone(scorings: list[dict[str, Any]]) -> str:
+    if not all("router_alone" in scoring for scoring in scorings):
+        return ""
+    return f" The router alone finds the right label for {mean(scoring['router_alone'] for scoring in scorings):.2f}%."
+
+
 def score_table(results: Results, remarks: dict[str, str]) -> str:
     """`remarks` holds, by task, what else a reader of its score has to know."""
     rows = [["task", "metric", "score", "95% interval", "paper", "training", ""]]
@@ -92,11 +108,14 @@ def routing_table(tasks: list[str], scores: dict[str, Score]) -> str:
     routing = sum(score["routing"]["seconds"] for score in scores.values())
     answering = sum(score["seconds"] for score in scores.values()) - routing
     times = f"Routing took {routing:.1f} s, and answering {max(answering, 0):.1f} s."
+    times += router_alone([score["scoring"] for score in scores.values()])
     return "\n".join(["\n", *aligned(rows, "<" + ">" * (len(tasks) + 1)), "", times])
 
 
 def print_ending(run: Run) -> None:
     print(score_table(run.results, run.remarks))
+    if run.results.routed["scores"]:
+        print(f"In the table, each example's task is named. {routed_line(run.results)}")
     print(f"The run is in {run.folder}")
     given = ["--context", "TEXT"] + ["--question", "TEXT"] * run.metadata[run.tasks[-1]]["needs_question"]
     print(f"Next, ask it: {command_line('ask', run.folder, '--task', run.tasks[-1], *given)}")

@@ -1,21 +1,23 @@
 """Routing, ask.py and the Python API."""
 
+import csv
 import io
 import json
+import os
 import subprocess
 import sys
 
 import pytest
 import torch
-from helpers import ROOT, results, stored_bytes, write_tickets
+from helpers import CPU, ROOT, results, stored_bytes, write_tickets, write_tiny_model
 from torch.testing import assert_close
 
 import api
 import ask
 import evaluate
 import route
-from data import Example, tokenize
-from gpt2 import pack
+from data import Example, Task, tokenize
+from gpt2 import load_gpt2, pack
 from plumbing.devices import ON_CPU
 from plumbing.files import read_json_lines
 from plumbing.run import locked
@@ -49,30 +51,37 @@ def scored(run, task, n=4):
 
 
 @pytest.mark.parametrize("cells", [10_000, 70])
-def test_packed_features_equal_those_of_one_text_at_a_time(model, monkeypatch, cells):
+def test_packed_features_equal_those_of_one_text_at_a_time(tmp_path, monkeypatch, cells):
     monkeypatch.setattr(ON_CPU, "batch_cells", cells)
-    texts, states = ["x" * 200, "a", "one text", "one other", "a"], []
-    model.h[0].register_forward_hook(lambda _module, _inputs, output: states.append(output[1:].mean(0)))
+    texts, model = (
+        ["x" * 200, "a", "one text", "one other", "a"],
+        load_gpt2(str(write_tiny_model(tmp_path, n_layer=12)), CPU),
+    )
+    states = []
+    for depth in (1, 4, 8):
+        model.h[depth - 1].register_forward_hook(lambda _module, _inputs, output: states.append(output[1:].mean(0)))
     for text in texts:
         model(pack([[model.eos, *tokenize(model, text)[:64]]], [1], model.device))
-    assert_close(torch.stack(states), route.features(model, texts), atol=1e-5, rtol=1e-4)
+    assert_close(torch.stack(states).view(5, 3, -1), route.mean_states(model, texts), atol=1e-3, rtol=1e-4)
 
 
-def test_the_distance_is_mahalanobis_and_the_order_of_tasks_does_not_matter(model):
+def test_released_statistics_give_the_released_distance_in_any_order(model):
     texts = {"digits": [str(i * 7919) for i in range(30)], "words": [f"the {'ab' * i} is in" for i in range(30)]}
     stats = {task: route.statistics(model, [Example(t, "", ()) for t in some]) for task, some in texts.items()}
     x = {task: route.features(model, some).double() for task, some in texts.items()}
     pooled = sum(torch.cov(rows.T, correction=0) for rows in x.values()) / 2
-    shrunk = (1 - route.SHRINKAGE) * pooled + route.SHRINKAGE * pooled.trace() / 32 * torch.eye(32)
+    shrunk = 0.9 * pooled + 0.1 * pooled.trace() / 32 * torch.eye(32)
     gap = route.features(model, ["31415"])[0] - x["digits"].mean(0)
     examples = [Example("31415", "", ()), Example("the ab is on", "", ())]
     first, second = choices = route.Router(model, stats)(examples)
     assert first == ("digits", pytest.approx(float(gap @ shrunk.inverse() @ gap) ** 0.5, rel=1e-3))
     assert second[0] == "words" and route.Router(model, dict(reversed(stats.items())))(examples) == choices
+    stats["words"] = route.route_statistics(model, Task("words", [Example(t, "", ("a",)) for t in texts["words"]]))
+    assert route.Router(model, stats)(examples) == [(task, pytest.approx(far, rel=1e-3)) for task, far in choices]
 
 
 def test_tasks_of_one_example_each_can_be_routed(model):
-    stats = {text: route.statistics(model, [Example(text, "q", ())]) for text in ("a", "b")}
+    stats = {text: route.route_statistics(model, Task(text, [Example(text, "q", ("a",))])) for text in ("a", "b")}
     assert [task for task, _ in route.Router(model, stats)([Example("b", "q", ()), Example("a", "", ())])] == ["b", "a"]
 
 
@@ -88,8 +97,8 @@ def test_evaluate_routes_and_shows_the_confusion(learnt, capsys, flag, mark):
         if flag == "--route" or task == "tickets":  # a tiny random model needs a question to tell sst from srl
             assert counts[before["tasks"].index(task)] > 0.9 * len(routed)
         for row, named in zip(routed, scored(learnt, task, None), strict=True):
-            assert row["task"] != task or row["prediction"] == named["prediction"]
-    assert len(confusion) > 4 and results(learnt) == before
+            assert row["task"] != task or task == "tickets" or row["prediction"] == named["prediction"]
+    assert len(confusion) > 4 and before.items() <= results(learnt).items()
 
 
 def test_one_input_gets_the_tasks_own_question_and_the_scored_answer(run_ask, learnt):
@@ -103,7 +112,7 @@ def test_one_input_gets_the_tasks_own_question_and_the_scored_answer(run_ask, le
 def test_standard_input_gives_a_line_for_each_line(run_ask, learnt):
     a, b = scored(learnt, "tickets", 2)
     out, err = run_ask(stdin=f"\ufeff{a['context']}\r\n\r\n{b['context']}".encode())
-    assert out.split("\n") == [a["prediction"], "", b["prediction"], ""] and err.count("task: tickets") == 2
+    assert out.split("\n") == [a["answers"][0], "", b["answers"][0], ""] and err.count("task: tickets") == 2
 
 
 def test_a_line_is_answered_before_the_next_is_typed(learnt):
@@ -126,9 +135,10 @@ def test_a_file_of_mixed_tasks_is_answered_in_order_with_one_batch_a_task(run_as
     )
     err = run_ask("--file", tmp_path / "in", "--out", tmp_path / "out").err
     *found, empty = read_json_lines(tmp_path / "out")
-    assert batches == [4, 4, 4] and [row["task"] for row in found] == tasks * 4
+    assert batches == [4, 0, 4] and [row["task"] for row in found] == tasks * 4
     for row, given in zip(found, rows, strict=True):
-        kept = {"input_input_task": given["task"], "input_prediction": given["prediction"]}
+        given_label = {"prediction": given["answers"][0]} if row["task"] == "tickets" else {}  # the router's help
+        kept = given_label | {"input_input_task": given["task"], "input_prediction": given["prediction"]}
         assert row == given | kept | {"task": row["task"], "distance": row["distance"]}
     assert empty == {"context": " ", "task": None, "prediction": None} and "the first at item 13" in err
     assert run_ask("--file", tmp_path / "in").out == (tmp_path / "out").read_text(encoding="utf-8")
@@ -142,7 +152,7 @@ def test_lamol_answers_without_a_task_where_it_has_a_question(study, run_ask, re
         replies = api.answer(loaded, [(row["context"], row["question"]) for row in rows])
         assert replies == [(row["prediction"], task, None) for row in rows]
     assert "by their questions" in refused(run_ask, "--context", "a film", folder=run)
-    assert "nothing to route" in refused(evaluate.main, [str(run), "--route", "--device", "cpu"])
+    assert "has no router" in refused(evaluate.main, [str(run), "--context-only", "--device", "cpu"])
 
 
 def test_lamol_answers_even_where_no_one_task_fits(study, tmp_path):
@@ -181,3 +191,46 @@ def test_the_api_does_what_the_commands_do_and_raises_where_they_exit(teach, tin
         api.learn(tmp_path / "api", "sst", epochs=0)
     with pytest.raises(TypeError, match="is a list"):
         api.answer(loaded, "one text")
+
+
+def test_a_csv_of_answers_opens_in_a_spreadsheet_and_keeps_text_as_text(run_ask, tmp_path):
+    texts = ["=1+1", "+49 30", "-x", "@home", " =2", 'café, "open"\nnow']
+    (tmp_path / "in").write_text(json.dumps([{"text": text, "=n": -1, "more": {"é": 1}} for text in texts]), "utf-8")
+    run_ask("--file", tmp_path / "in", "--out", tmp_path / "out.CSV", "--task", "tickets")
+    assert (tmp_path / "out.CSV").read_bytes().startswith(b"\xef\xbb\xbftext,'=n,more,task,prediction\r\n")
+    with (tmp_path / "out.CSV").open(encoding="utf-8-sig", newline="") as file:
+        rows = list(csv.reader(file))[1:]
+    assert [row[0] for row in rows] == [*(f"'{text}" for text in texts[:5]), texts[5]]
+    assert {tuple(row[1:4]) for row in rows} == {("-1", '{"é": 1}', "tickets")}
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows has no named pipes of this kind, and no modes")
+def test_out_writes_behind_a_link_and_into_a_pipe_and_keeps_a_files_mode(run_ask, tmp_path):
+    (tmp_path / "in").write_text("one line\n", encoding="utf-8")
+    expected, (private, link, pipe) = run_ask("--file", tmp_path / "in").out, (tmp_path / name for name in "abc")
+    private.touch(mode=0o600)
+    link.symlink_to(private)
+    run_ask("--file", tmp_path / "in", "--out", link)
+    assert (
+        link.is_symlink() and private.read_text(encoding="utf-8") == expected and private.stat().st_mode % 512 == 0o600
+    )
+    os.mkfifo(pipe)
+    with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), encoding="utf-8") as reader:
+        run_ask("--file", tmp_path / "in", "--out", pipe)
+        assert pipe.is_fifo() and reader.read() == expected
+
+
+@pytest.mark.parametrize("task", [[], ["--task", "tickets"]])
+def test_one_question_that_is_too_long_costs_only_its_own_row(run_ask, tmp_path, task):
+    (tmp_path / "in").write_text(f"context,question\n1 $$$$,why?\n2 $$$$,{'x' * 2000}\n\n3 ####,how?\n", "utf-8")
+    out, err = run_ask("--file", tmp_path / "in", "--confidence", *task)
+    assert [json.loads(line)["prediction"] is None for line in out.splitlines()] == [False, True, True, False]
+    assert "the first at line 3: the question is too long" in err and "--answer-tokens" not in err
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows reports a closed pipe in another way")
+def test_a_reader_that_has_had_enough_gets_no_error(learnt):
+    words = [sys.executable, ROOT / "ask.py", learnt, "--device", "cpu", "--task", "sst", "--context", "fine"]
+    with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert process.stderr.read() == b"" and process.wait() == 141

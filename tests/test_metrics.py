@@ -6,7 +6,7 @@ import pytest
 
 from commands.tasks import load
 from data import Example
-from evaluate import grade, nf1, parse_turn, summarize
+from evaluate import by_label, grade, nf1, parse_turn, summarize
 
 DIALOGUE = ("joint_goal", "request", "turn_goal", "dialogue_average")
 
@@ -81,3 +81,23 @@ def test_an_interval_is_as_wide_as_the_independent_units_allow(unit_size, half_w
     examples = [Example(str(i // unit_size), "", ("yes",)) for i in range(400)]
     low, high = summarize(examples, ["yes"] * 200 + ["no"] * 200, ["em"])["intervals"]["em"]
     assert (50 - low, high - 50) == pytest.approx((half_width, half_width), rel=0.2)  # 1.96 * 50 / sqrt(units)
+
+
+@pytest.mark.parametrize(
+    ("prediction", "gold", "mark"),
+    [
+        *((text, text, 1) for text in ("A", "+", "-4", "?", "the", "-", "字")),
+        *(("4", "-4", 0), ("B", "A", 0), ("-", "+", 0), ("15", "1.5", 0), ("5", ".5", 0), ("", "A", 0)),
+        ("The well-known cat!", "the well known cat", 1),
+        ("C", "C++", 0.5),
+    ],
+)  # fmt: skip
+def test_token_f1_keeps_what_decanlps_f1_drops(prediction, gold, mark):
+    assert grade([Example("", "", ("other", gold))], [prediction])[0]["token_f1"] == mark
+
+
+def test_macro_f1_worked_by_hand():
+    examples = [Example(str(number), "", (label,)) for number, label in enumerate("aaab")]
+    predictions, labels = list("aabc"), list("abcd")
+    assert by_label(examples, predictions, labels) == {"a": (1, 2 / 3, 0.8), "b": (0, 0, 0), "c": (0, 0, 0)}
+    assert summarize(examples, predictions, ["em", "macro_f1"], labels)["scores"] == {"em": 50, "macro_f1": 26.6667}

@@ -1,0 +1,319 @@
+"""Files as people save them: every row and column is accounted for, and a refusal's advice works."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from data import Example
+from evaluate import grade
+from plumbing.columns import parse_columns, read_entries
+from plumbing.own_tasks import OwnSource
+from plumbing.process import UserError
+
+ROWS = [
+    (f"the {plant} is {state}", care)
+    for plant in ("fern", "ivy", "palm", "moss", "rose", "lily")
+    for state, care in (("dry", "water"), ("pale", "feed"))
+]
+BODY = "".join(f"{text},{label}\n" for text, label in ROWS)
+CSV = "text,label\n" + BODY
+
+
+def lines(make):
+    return "".join(json.dumps(make(text, label)) + "\n" for text, label in ROWS)
+
+
+def turn(role, content):
+    return {"role": role, "content": content}
+
+
+@pytest.fixture
+def read(tmp_path, monkeypatch, capsys):
+    """Returns the training file's rows, what was said about it, and the task."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(content, columns="", test=None):
+        files = {split: split for split, text in {"train": content, "test": test}.items() if text}
+        for split in files:
+            Path(split).write_text(content if split == "train" else test, encoding="utf-8")
+        source = OwnSource(files, parse_columns(columns) if columns else {})
+        source.check("mine", "train", "test")
+        return [(row["context"], *row["answers"]) for row in source.training_file], capsys.readouterr().err, source
+
+    return run
+
+
+READ = {  # the file, its --columns, and the warning that it must give, if any
+    "clean": (CSV, "", None),
+    "prompt": (lines(lambda t, a: {"prompt": t, "completion": f" {a}"}), "", None),
+    "labels": (lines(lambda t, a: {"text": t, "labels": [a]}), "", None),
+    "chat": (lines(lambda t, a: {"messages": [turn("user", [{"text": t}]), turn("assistant", a)]}), "", None),
+    "sharegpt": (
+        lines(lambda t, a: {"conversations": [{"from": "human", "value": t}, {"from": "gpt", "value": a}]}),
+        "",
+        None,
+    ),
+    "chat beside a category": (
+        lines(lambda t, a: {"prompt": t, "category": "care", "messages": [turn("user", t), turn("assistant", a)]}),
+        "",
+        "'category' (line 1)",
+    ),
+    "dotted paths": (
+        lines(lambda t, a: {"in": {"text": t}, "out": [{"tags": [a]}]}),
+        "context=in.text,answer=out.0.tags",
+        None,
+    ),
+    "a dot in a name": ("a.b,c\n" + BODY, "context=a.b,answer=c", None),
+    "old names first": (
+        lines(lambda t, a: {"text": t, "prompt": "p", "label": a, "response": "r"}),
+        "",
+        "'prompt' (line 1), 'response' (line 1)",
+    ),
+    "a category with a reply": (lines(lambda t, a: {"text": t, "category": a, "response": "r"}), "", "'response'"),
+    "a header over two lines": ('"row\nnumber",text,label\n' + BODY.replace("the ", "7,the "), "", None),
+    "a note with no heading": (
+        "text,label,\n" + BODY.replace("\n", ",\n").replace(",\n", ",look\n", 1),
+        "",
+        "'3' (line 2)",
+    ),
+    "a title": ("Plants, 2026\n" + CSV, "", "1 above the header, left out (first: line 1)"),
+    "blank rows": (CSV.replace("feed\n", "feed\n,\n", 2), "", "2 blank, left out (first: line 4)"),
+    "joined": (CSV.replace("feed\n", "feed\ntext,label\n", 1), "", "1 repeating the header, left out (first: line 4)"),
+    "numbered, with a header": ("Remark,Care\n" + BODY, "context=1,answer=2", "line 1 is taken for the header"),
+    "numbered, without": (BODY, "context=1,answer=2", None),
+}
+
+
+@pytest.mark.parametrize("name", READ)
+def test_it_is_read_and_what_is_left_out_is_told(read, name):
+    content, columns, warning = READ[name]
+    rows, said, _ = read(content, columns)
+    assert rows == ROWS
+    assert warning in said.partition("warning: ")[2] if warning else "warning" not in said
+
+
+QUOTED = CSV.replace("the ivy is dry", '"the ivy is dry').replace("the moss is pale", 'the moss is pale"')
+MENDED = CSV.replace("the ivy is dry", '"""the ivy is dry"').replace("the moss is pale", '"the moss is pale"""')
+INSTRUCTIONS = lines(lambda t, a: {"instruction": "Care?", "context": t, "response": a, "category": "tips"})
+REPEATS = lines(lambda t, a: {"question": t, "answer": a, "text": f"Q: {t} A: {a}"})
+NESTED = lines(lambda t, a: {"data": {"text": t}, "marks": [{"tag": a}]})
+OTHER_NAMES = "remark,care\n" + BODY
+REFUSED = {  # the file, its --columns, words of the refusal, and the file and --columns that follow its advice
+    "one-hot": (lines(lambda t, a: {"text": t, "label": [a == "feed", a != "feed"]}), "", "list of numbers", CSV, ""),
+    "category or response": (
+        INSTRUCTIONS,
+        "",
+        "'category' or 'response'. Use --columns answer=",
+        INSTRUCTIONS,
+        "answer=response",
+    ),
+    "repeats": (
+        REPEATS,
+        "",
+        "'text' only repeats 'question' and 'answer'.* --columns context=question",
+        REPEATS,
+        "context=question",
+    ),
+    "stray quotes": (QUOTED, "", "line 4: a quote opens here and closes on line 9", MENDED, ""),
+    "stray quotes, numbered": (
+        QUOTED[11:],
+        "context=1,answer=2",
+        "line 3: a quote opens",
+        MENDED[11:],
+        "context=1,answer=2",
+    ),
+    "stray quotes around a blank line": (QUOTED.replace("the palm", "\nthe palm", 1), "", "a quote opens", MENDED, ""),
+    "backslash": (CSV.replace("the ivy is dry", r'"\"the ivy is dry"'), "", "line 4: .*backslash", MENDED, ""),
+    "a header further down": (
+        BODY.replace("feed\n", "feed\ntext,label\n", 1),
+        "",
+        "line 3 looks like the header",
+        CSV,
+        "",
+    ),
+    "fasttext": ("".join(f"__label__{a} {t}\n" for t, a in ROWS), "", "fastText", CSV, ""),
+    "by column": (
+        json.dumps({"text": [t for t, _ in ROWS], "label": [a for _, a in ROWS]}),
+        "",
+        'orient="records"',
+        lines(lambda t, a: {"text": t, "label": a}),
+        "",
+    ),
+    "nested": (NESTED, "", "nested .* 'data.text', 'marks.0.tag'", NESTED, "context=data.text,answer=marks.0.tag"),
+    "other names": (
+        OTHER_NAMES,
+        "",
+        "among 'remark', 'care'. Use --columns",
+        OTHER_NAMES,
+        "context=remark,answer=care",
+    ),
+    "no header": (BODY, "", "without a header, --columns context=1,answer=2", BODY, "context=1,answer=2"),
+    "two separators": (
+        BODY.replace(",", ";,"),
+        "context=1,answer=2",
+        "Add a header",
+        "a;b\n" + BODY.replace(",", ";"),
+        "context=a,answer=b",
+    ),
+    "a title, numbered": ("Plants\n" + BODY, "context=1,answer=2", "Remove any title", BODY, "context=1,answer=2"),
+    "a loose comma": (
+        CSV.replace("ivy is", "ivy, is", 1),
+        "",
+        "line 4: there are 3 cells",
+        CSV.replace("the ivy is dry", '"the ivy is dry"'),
+        "",
+    ),
+    "a loose comma, saved again": (
+        "text,label,\n" + BODY.replace("ivy is", "ivy, is", 1),
+        "",
+        "line 4: there are 3 cells",
+        CSV,
+        "",
+    ),
+    "a tool's turn": (
+        lines(lambda t, a: {"messages": [turn("tool", t)]}),
+        "",
+        "line 1: a turn is not a text from",
+        READ["chat"][0],
+        "",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_it_is_refused_and_following_the_advice_reads_it_whole(read, name):
+    content, columns, words, *advised = REFUSED[name]
+    with pytest.raises(UserError, match=words):
+        read(content, columns)
+    assert [(text.strip('"'), label) for text, label in read(*advised)[0]] == ROWS
+
+
+def test_a_text_of_two_lines_that_could_be_two_rows_is_read_with_a_warning(read):
+    rows, said, _ = read(CSV + '"Hello, Ann\nit wilts",water\n')
+    assert rows[-1] == ("Hello, Ann\nit wilts", "water") and "may hide another row (first: line 14)" in said
+
+
+def test_an_answer_may_be_a_span_of_its_context(read):
+    rows, said, _ = read(lines(lambda t, a: {"context": f"{t}: {a} it", "question": "what now?", "answer": a}))
+    assert len(rows) == 12 and "warning" not in said
+
+
+def test_a_chats_system_turn_is_its_question_and_its_history_its_context(read):
+    chat = [turn("system", "Care?"), turn("user", "hi"), turn("assistant", "yes?")]
+    _, said, source = read(lines(lambda t, a: {"messages": [*chat, turn("user", t), turn("assistant", a)]}))
+    assert source.training_file[0] == {
+        "context": "hi\nyes?\nthe fern is dry",
+        "question": "Care?",
+        "answers": ("water",),
+    }
+    assert "12 with several turns" in said
+
+
+@pytest.mark.parametrize(
+    ("taught", "given", "scored"),
+    [
+        (["True", "False", "Unsure"], ["TRUE", "false"], ["True", "False"]),
+        (["1.0", "2.0", "x"], ["1", "2.0"], ["1.0", "2.0"]),
+        (["TRUE", "FALSE"], ["True", "x"], ["true", "x"]),
+    ],
+)
+def test_the_test_files_labels_are_spelt_as_the_training_files(read, taught, given, scored):
+    train, test = ("text,label\n" + "".join(f"t{n},{a}\n" for n, a in enumerate(some)) for some in (taught * 5, given))
+    assert [row["answers"][0] for row in read(train, test=test)[2].splits["test"]] == scored
+
+
+def test_what_does_not_fit_between_the_files_is_told(read):
+    said = read(CSV, test="text,label\nthe oak is dry,-1\nthe fern is dry,water\n")[1]
+    assert "warning: mine: 1 of 2 test examples have a label that training never saw: '-1'" in said
+    assert "warning: mine: 1 test inputs are also in train" in said
+    assert "'soon' can never be taught" in read(lines(lambda t, a: {"text": t, "label": [a, "soon"]}))[1]
+    for unlabelled in ("id,text\n1,the oak is dry\n", "text,label\nthe oak is dry,\n"):
+        with pytest.raises(UserError, match=r"test has no answers.* --tasks NAME=train,"):
+            read(CSV, test=unlabelled)
+
+
+def test_a_numbered_test_file_loses_its_header_and_keeps_a_rare_first_label(read):
+    for header in ("", "Remark,Care\n"):
+        assert len(read(BODY, "context=1,answer=2", f"{header}a,feed\nb,water\n")[2].splits["test"]) == 2
+
+
+def inputs(tmp_path, content, columns=""):
+    (tmp_path / "in").write_text(content, encoding="utf-8")
+    return [e.context for e in read_entries(tmp_path / "in", parse_columns(columns) if columns else {}, False)[1]]
+
+
+@pytest.mark.parametrize(
+    ("content", "columns", "expected"),
+    [
+        (
+            'Hi, it is dry\n\n"Wet", she said\nOh, 5" tall\n\n',
+            "",
+            ["Hi, it is dry", "", '"Wet", she said', 'Oh, 5" tall'],
+        ),
+        ("Hi, it is dry\nOh, it is wet\nSo, what\n", "context=1", ["Hi, it is dry", "Oh, it is wet", "So, what"]),
+        ("dry,1\nwet,2\n", "context=1", ["dry", "wet"]),
+        ('text\ndry\n""\n\ntext\n', "", ["dry", "", "", "text"]),
+        ("id,text\n1,dry\n,\n3,wet\n", "", ["dry", "", "wet"]),
+        ('{"messages": [{"role": "user", "content": "dry"}]}', "", ["dry"]),
+    ],
+)
+def test_every_row_of_inputs_is_one_input(tmp_path, content, columns, expected):
+    assert inputs(tmp_path, content, columns) == expected
+
+
+@pytest.mark.parametrize(
+    ("content", "words", "advised", "n_rows"),
+    [
+        ("id,remark,by\n1,dry,text\n2,wet,mail\n", "line 2 looks like the header.* --columns", "context=remark", 2),
+        ("id,remark\n1,dry\n2,wet\n", "no column for the context", "context=remark", 2),
+        ("Plants\nid,remark\n1,dry\n2,wet\n", "no column for the context", "context=remark", 2),
+        ("dry\ntext\nwet\n", "line 2 looks like the header", "context=1", 3),
+    ],
+)
+def test_unclear_inputs_are_refused_and_the_advice_works(tmp_path, content, words, advised, n_rows):
+    with pytest.raises(UserError, match=words):
+        inputs(tmp_path, content)
+    assert len(inputs(tmp_path, content, advised)) == n_rows
+
+
+def test_stray_quotes_in_one_column_of_inputs_are_refused(tmp_path):
+    with pytest.raises(UserError, match="line 2: a quote opens here and closes on line 4"):
+        inputs(tmp_path, 'text\n"dry\nwet\n5"\npale\n')
+
+
+def outcome(path, case):
+    """What expected.json describes, as the product finds it."""
+    columns = parse_columns(case["flags"][1]) if "flags" in case else {}
+    if case.get("command") == "ask":
+        entries = read_entries(path, columns, with_answers=False)[1]
+        return {"examples": len(entries), "first": {"context": entries[0].context, "answer": None}, "labels": None}, ""
+    files = {"train": str(path)} | ({"test": str(path.with_name(case["test_file"]))} if "test_file" in case else {})
+    source = OwnSource(files, columns)
+    grading, first, test = source.grading("mine"), source.training_file[0], source.splits["test"]
+    marks = case.get("main_metric_marks", [])
+    return {
+        "examples": len(source.training_file),
+        "first": {"context": first["context"], "answer": first["answers"][0]},
+        "labels": grading["labels"] and sorted(grading["labels"]),
+        "test_examples": len(test),
+        "test_labels": sorted({row["answers"][0] for row in test}),
+        "main_metric_marks": [
+            [p, a, grade([Example("", "", (a,))], [p])[0][grading["metrics"][0]]] for p, a, _ in marks
+        ],
+    }, " ".join([*source.warnings, *source.misfits("test")])
+
+
+def test_each_saved_file_has_its_right_outcome(real_cases):
+    cases = json.loads((real_cases / "saved/expected.json").read_bytes())
+    assert cases
+    for name, case in cases.items():
+        try:
+            found, said = outcome(path := real_cases / "saved" / name, case)
+        except UserError as error:
+            word = case.get("refusal") or case.get("or_refusal") or case["warning_or_refusal"]
+            assert word in re.sub(re.escape(str(path)), "", str(error)), name
+        else:
+            assert "refusal" not in case and case.get("warning_or_refusal", "") in said, name
+            assert {key: found[key] for key in found if key in case} == {k: case[k] for k in found if k in case}, name
