@@ -180,11 +180,11 @@ def as_columns(record: Record, notes: list[str]) -> Record:
         speaker, content = turn.get("role", turn.get("from")), turn.get("content", turn.get("value"))
         if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
             content = "\n".join(part["text"] for part in content)
-        if str(speaker).lower() not in SPEAKERS or not isinstance(content, str | None):
+        if (speaker := str(speaker).strip().lower()) not in SPEAKERS or not isinstance(content, str | None):
             raise BadFile(
                 f"{record.place}: a turn is not a text from {', '.join(SPEAKERS)}. Mend it, or remove the chat"
             )
-        turns.append((SPEAKERS[speaker.lower()], content or ""))
+        turns.append((SPEAKERS[speaker], content or ""))
     reply = turns.pop()[1] if turns[-1][0] == "assistant" else ""
     system, said = ([text for who, text in turns if (who == "system") == wanted] for wanted in (True, False))
     notes += [record.place] * (len(said) > 1)
@@ -229,7 +229,7 @@ def read_entries(
         if numbered:
             by_number = {str(number): fold(cell) for number, cell in enumerate(cells, start=1)}
             return all(by_number.get(name) in USUAL_NAMES[r] + SECOND_NAMES[r] for r, name in given.items() if name)
-        found = candidates(cells, given, roles)
+        found = candidates(cells, given, USUAL_NAMES)
         return 0 if missing_roles(found, given, roles) else len(found)
 
     records = read_records(path, roles_in, numbered, not with_answers and not names, notes)

@@ -20,6 +20,7 @@ from plumbing.process import UserError, is_out_of_memory, warn
 
 __getattr__ = forwarding(__name__)
 ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+NOT_TEXT = "this is not text in UTF-8, UTF-16 or Windows-1252"
 DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 WRITING_ADVICE = {
     **dict.fromkeys((errno.ENOSPC, errno.EDQUOT, errno.EFBIG), "Free some space, and the same command carries on."),
@@ -73,11 +74,15 @@ def read_text(path: Path) -> str:
     # Not best(), nor any threshold: they judge how natural a text looks, and take some valid UTF-8 for Windows-1252.
     fitting = from_bytes(path.read_bytes(), cp_isolation=ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
     found = min(fitting, key=lambda match: ENCODINGS.index(match.encoding), default=None)
-    if found is None or "\0" in str(found):
-        raise BadFile(f"{path}, from line 1 on: this is not text in UTF-8, UTF-16 or Windows-1252")
+    if found is None:
+        raise BadFile(f"{path}, from line 1 on: {NOT_TEXT}")
+    text = str(found).replace("\r\n", "\n").replace("\r", "\n")
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise BadFile(f"{path}, line {line}: {NOT_TEXT}, since it has a zero byte")
     if found.encoding == "cp1252":
         warn(f"{path} is not valid UTF-8, so it was read as Windows-1252. If its accents look wrong, save it as UTF-8")
-    return str(found).replace("\r\n", "\n").replace("\r", "\n")
+    return text
 
 
 def parse_json(path: Path, text: str, first_line: int = 1) -> Any:

@@ -220,13 +220,16 @@ def table_starts(lines: list[str]) -> list[int]:
 
 def numbered_records(lines: list[str], roles_in: RolesIn, needed: int, notes: list[str]) -> list[Record]:
     """With no header to tell the delimiter, the rows have to."""
-    delimiters = table_delimiters(lines, needed)
+    has_header = any(roles_in(first_row(lines, delimiter)) for delimiter in DELIMITERS)
+    delimiters = table_delimiters(lines, max(needed, 1 + has_header))
     if len(delimiters) > 1:
         either = " or ".join(map(repr, delimiters))
         raise BadFile(f"line 1: the separator could be {either}. Add a header, and name its columns with --columns")
     if not delimiters and needed > 1:
         list(split_rows(lines, max(DELIMITERS, key=lambda d: sum(d in line for line in lines))))  # a quote's fault?
         raise BadFile(f"line 1: expected {needed} columns or more from here on. Remove any title, or check --columns")
+    if not delimiters and any("," in line for line in lines):
+        notes.append("its commas are taken for text, not for separators, so each whole line is one input")
     rows = list(split_rows(lines, delimiter := delimiters[0] if delimiters else "\t"))
     first = next((row for row in rows if is_filled(row.cells)), rows[0])
     header = first.cells if roles_in(first.cells) else []  # one that is there after all must not become an example

@@ -180,6 +180,7 @@ def test_inputs_alone_need_no_answers_and_no_separator(read):
         ('[{"text": "a", "label": "b"}, 3]', "", "item 2: expected an object"),
         ('{"text": {"0": "a"}, "label": "b"}', "", 'the context is {"0": "a"}, not a text'),
         (b"PK\x03\x04\x14\x00", "", "this is not text .* Save it as CSV"),
+        (b"text,label\na,b\nc\0,d\n", "", "line 3: this is not text .* zero byte"),
         (b"text,label\n\x81,a\n", "", "this is not text"),
         ("text,label\na,b\nc,d".encode("utf-16")[:-1], "", "this is not text"),
         pytest.param("[" * 100_000, "", "nested more than 32 deep", id="very deep"),

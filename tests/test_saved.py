@@ -253,6 +253,8 @@ def inputs(tmp_path, content, columns=""):
             ["Hi, it is dry", "", '"Wet", she said', 'Oh, 5" tall'],
         ),
         ("Hi, it is dry\nOh, it is wet\nSo, what\n", "context=1", ["Hi, it is dry", "Oh, it is wet", "So, what"]),
+        ("text, label\ndry, 1\n", "context=1", ["dry"]),
+        ("Plants,Marks\ntext,label\ndry,1\n", "", ["dry"]),
         ("dry,1\nwet,2\n", "context=1", ["dry", "wet"]),
         ('text\ndry\n""\n\ntext\n', "", ["dry", "", "", "text"]),
         ("id,text\n1,dry\n,\n3,wet\n", "", ["dry", "", "wet"]),
