@@ -9,6 +9,7 @@ examples and no training, and it does not depend on the order of the tasks.
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -159,6 +160,7 @@ class Choice(NamedTuple):
 def decide(router: Router, learnt: Callable[[str], Learnt], examples: Sequence[Example]) -> list[Choice]:
     """Of the router's likeliest labels, the one that it and the label's own adapters find likeliest together."""
 
+    @cache
     def label_of(column: int) -> str | None:
         task, place = router.labels[column]
         return learnt(task).form.labels[place] if place >= 0 else None

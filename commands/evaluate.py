@@ -62,10 +62,8 @@ def score(
         predictions, tasks = [reply.prediction or "" for reply in replies], [reply.task for reply in replies]
         routing = {"to": tasks, "seconds": seconds, "mark": router.mark if router else "route"}
         scoring["right_task"] = percent(chosen == task for chosen in tasks)
-        if labels and any(route.nearest_label for route in routes):
-            scoring["router_alone"] = percent(
-                r.nearest_label in e.answers for r, e in zip(routes, examples, strict=True)
-            )
+        if any(nearest := [route.nearest_label for route in routes]) and labels:
+            scoring["router_alone"] = percent(label in e.answers for label, e in zip(nearest, examples, strict=True))
     else:
         predictions = ask(model, run, [task] * len(examples), examples, top_k)
     run.save_predictions(task, split, top_k, map(asdict, examples), predictions, routing)

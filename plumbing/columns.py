@@ -12,7 +12,7 @@ from typing import Any
 
 from plumbing.files import BadFile
 from plumbing.process import listed
-from plumbing.records import Record, chat_in, counted, fold, read_records
+from plumbing.records import NoAnswers, Record, chat_in, counted, fold, read_records
 
 USUAL_NAMES = {
     "context": ("context", "text", "sentence", "input"),
@@ -49,10 +49,6 @@ def parse_columns(text: str) -> Columns:
     if len(set(names)) < len(names) or "0" in names:
         raise ValueError(f"{text!r} has to name a different column for each role. Numbers count from 1")
     return columns
-
-
-class NoAnswers(BadFile):
-    """A file that has inputs alone."""
 
 
 def candidates(names: Collection[str], given: Columns, roles: Iterable[str]) -> dict[str, list[str]]:

@@ -10,12 +10,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from plumbing.columns import Columns, NoAnswers, account, read_entries, respell
+from plumbing.columns import Columns, account, read_entries, respell
 from plumbing.corpora import CannotScore
 from plumbing.files import BadFile
 from plumbing.formats import Row
 from plumbing.process import listed, say, warn
-from plumbing.records import counted
+from plumbing.records import NoAnswers, counted
 from plumbing.splits import describe, hold_out, merge_answers
 from plumbing.task_names import Files
 
@@ -79,31 +79,22 @@ class OwnSource:
                 f"{account(path, columns, entries)}, but no row has both an input and an answer. "
                 "Fill them in, or choose other columns with --columns."
             )
-        if (
-            entries[0].answers
-            and entries[0].context + entries[0].question
-            and self.starts_with_header(columns, rows, taught)
-        ):
-            notes.append(
-                f"{entries[0].record.place} is taken for the header: no other row has {listed(rows[0]['answers'])}"
-            )
-            spelling = respell({answer for row in rows[1:] for answer in row["answers"]}, taught)
-            entries, rows = (
-                entries[1:],
-                [row | {"answers": tuple(map(spelling.get, row["answers"]))} for row in rows[1:]],
-            )
+        first, is_numbered = entries[0], all(name.isdecimal() for name in columns.values())
+        if is_numbered and first.answers == rows[0]["answers"] and self.starts_with_header(rows, taught):
+            notes.append(f"{first.record.place} is taken for the header: no other row has {listed(first.answers)}")
+            del entries[0], rows[0]
+            spelling = respell({answer for row in rows for answer in row["answers"]}, taught)
+            rows = [row | {"answers": tuple(map(spelling.get, row["answers"]))} for row in rows]
         self.notes.append(account(path, columns, entries))
         self.warnings += [f"{path.name}: {note}" for note in notes]
         return rows
 
-    def starts_with_header(self, columns: Columns, rows: list[Row], taught: Collection[str]) -> bool:
+    def starts_with_header(self, rows: list[Row], taught: Collection[str]) -> bool:
         """Numbered columns need no header, but may have one. Among closed labels, it shows by a label of its own."""
         first, *rest = rows
         others = {*taught, *(answer for row in rest for answer in row["answers"])}
-        is_numbered = bool(rest) and all(name.isdecimal() for name in columns.values())
-        return (
-            is_numbered and first["answers"][0] not in others and self.is_closed(self.training_file if taught else rest)
-        )
+        is_alone = bool(rest) and first["answers"][0] not in others
+        return is_alone and self.is_closed(self.training_file if taught else rest)
 
     @cached_property
     def training_file(self) -> list[Row]:

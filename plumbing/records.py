@@ -28,6 +28,10 @@ CHATS = ("messages", "conversations")
 RolesIn = Callable[[list[str]], int]  # for how many roles a header names a column. 0 if the cells are no header
 
 
+class NoAnswers(BadFile):
+    """A file that lacks just the column which its answers would be in."""
+
+
 class Record(NamedTuple):
     place: str  # such as "line 3"
     fields: dict[str, Any]  # by column. Columns without a name go by their number, from 1
@@ -68,7 +72,7 @@ def read_records(path: Path, roles_in: RolesIn, numbered: int, or_lines: bool, n
             return numbered_records(lines, roles_in, numbered, notes)
         return headed_records(lines, roles_in, or_lines, notes)
     except BadFile as error:
-        raise BadFile(f"{path}, {error}" + f". {BACKSLASH}" * ('\\"' in text and not is_json)) from None
+        raise type(error)(f"{path}, {error}" + f". {BACKSLASH}" * ('\\"' in text and not is_json)) from None
 
 
 def has_stray_quotes(lines: list[str]) -> bool:
@@ -142,12 +146,9 @@ def check_spans(rows: list[Cells], delimiter: str, width: int, notes: list[str])
     notes += counted([f"line {row.line}" for row in suspects], "with a quoted line break that may hide another row")
 
 
-def table_records(
-    rows: list[Cells], delimiter: str, header: list[str], names: list[str], notes: list[str]
-) -> list[Record]:
+def table_records(rows: list[Cells], header: list[str], names: list[str], notes: list[str]) -> list[Record]:
     """`header` is empty if there is none. Blank rows are records too."""
     named = max((n for n, cell in enumerate(header, start=1) if cell.strip()), default=len(names))
-    check_spans(rows, delimiter, len(names), notes)
     last_column = {row.cells[named - 1].strip() for row in rows if len(row.cells) >= named} - {""}
     records, repeats = [], []
     for line, cells, _ in rows:
@@ -169,7 +170,8 @@ def table_records(
 
 def records_under(lines: list[str], index: int, delimiter: str, n_roles: int, notes: list[str]) -> list[Record]:
     """The header is at `index`. What is above it has to be a title, not more of the table."""
-    (_, header, _), *rows = split_rows(lines, delimiter, index)
+    (_, header, _), *rows = every_row = list(split_rows(lines, delimiter, index))
+    check_spans(every_row, delimiter, len(header), notes)
     above = [first_row([line], delimiter) for line in lines[:index]]
     width, known = sum(map(bool, map(str.strip, header))), known_cells(rows) if above else set()
     adjoining = list(takewhile(lambda cells: sum(map(bool, map(str.strip, cells))) == width, reversed(above)))
@@ -179,16 +181,15 @@ def records_under(lines: list[str], index: int, delimiter: str, n_roles: int, no
             f"line {index + 1} looks like the header, but the lines above it look like rows. Move the header to the "
             "top and remove any title, or if another line is the header, name its columns with --columns"
         )
-    notes += counted(
-        [f"line {n}" for n, cells in enumerate(above, 1) if is_filled(cells)], "above the header, left out"
-    )
+    titles = [f"line {number}" for number, cells in enumerate(above, start=1) if is_filled(cells)]
+    notes += counted(titles, "above the header, left out")
     names: list[str] = []
     for number, cell in enumerate(header, start=1):
         name = cell.strip() or str(number)
         while name in names:  # a padded name keeps its cells apart, and still counts as the same name
             name += " "
         names.append(name)
-    return table_records(rows, delimiter, header, names, notes)
+    return table_records(rows, header, names, notes)
 
 
 def headed_records(lines: list[str], roles_in: RolesIn, or_lines: bool, notes: list[str]) -> list[Record]:
@@ -227,14 +228,15 @@ def numbered_records(lines: list[str], roles_in: RolesIn, needed: int, notes: li
         raise BadFile(f"line 1: the separator could be {either}. Add a header, and name its columns with --columns")
     if not delimiters and needed > 1:
         list(split_rows(lines, max(DELIMITERS, key=lambda d: sum(d in line for line in lines))))  # a quote's fault?
-        raise BadFile(f"line 1: expected {needed} columns or more from here on. Remove any title, or check --columns")
+        raise NoAnswers(f"line 1: expected {needed} columns or more from here on. Remove any title, or check --columns")
     if not delimiters and any("," in line for line in lines):
         notes.append("its commas are taken for text, not for separators, so each whole line is one input")
     rows = list(split_rows(lines, delimiter := delimiters[0] if delimiters else "\t"))
     first = next((row for row in rows if is_filled(row.cells)), rows[0])
+    check_spans(rows, delimiter, len(first.cells), notes)
     header = first.cells if roles_in(first.cells) else []  # one that is there after all must not become an example
     rows = rows[rows.index(first) + 1 :] if header else rows
-    return table_records(rows, delimiter, header, [str(n + 1) for n in range(len(first.cells))], notes)
+    return table_records(rows, header, [str(n + 1) for n in range(len(first.cells))], notes)
 
 
 def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

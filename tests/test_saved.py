@@ -234,6 +234,13 @@ def test_what_does_not_fit_between_the_files_is_told(read):
             read(CSV, test=unlabelled)
 
 
+def test_a_numbered_test_file_without_answers_and_a_header_that_swallows_rows_are_refused(read):
+    with pytest.raises(UserError, match="test has no answers"):
+        read(BODY, "context=1,answer=2", "the oak is dry\n")
+    with pytest.raises(UserError, match="line 1: a quote opens here and closes on line 3"):
+        read('text,label,"note\na,water,x\nb,feed,5"\n' + BODY)
+
+
 def test_a_numbered_test_file_loses_its_header_and_keeps_a_rare_first_label(read):
     for header in ("", "Remark,Care\n"):
         assert len(read(BODY, "context=1,answer=2", f"{header}a,feed\nb,water\n")[2].splits["test"]) == 2
