@@ -1,4 +1,4 @@
-"""Time our training and answering against the peer's, on the CPU, with the adapters and data of a finished run."""
+"""Time our training and answering against the peer's, with the adapters and data of a finished run."""
 
 import math
 import random
@@ -17,17 +17,20 @@ from bench.sides import CPU, Ours, Peer, plain_hardware
 from data import batches
 from gpt2 import GPT2, load_gpt2
 from plumbing.adapter_run import AdapterRun
+from plumbing.devices import pick_device, tuning
 from plumbing.flags import count
 from plumbing.process import UserError, command, say
 
 
-def matmul_rate() -> float:
+def matmul_rate(device: torch.device) -> float:
     """FLOP/s of the feed-forward network's product on 512 tokens, kept up for 60 calls as training has to keep it."""
-    x, weight, out = torch.randn(512, 3072), torch.randn(768, 3072), torch.zeros(512, 768)
-    torch.mm(x, weight.T, out=out)
+    shapes = (512, 3072), (768, 3072), (512, 768)
+    x, weight, out = (torch.randn(shape, dtype=tuning(device).precision, device=device) for shape in shapes)
+    torch.mm(x, weight.T, out=out)[0, 0].item()  # which waits for a GPU
     started = time.perf_counter()
     for _ in range(60):
         torch.mm(x, weight.T, out=out)
+    out[0, 0].item()
     return 60 * 2 * 512 * 3072 * 768 / (time.perf_counter() - started)
 
 
@@ -49,7 +52,7 @@ def padding(steps: Steps) -> float:
     return 1 - sum(map(sum, lengths)) / sum(len(step) * max(step) for step in lengths)
 
 
-def race(run: AdapterRun, model: GPT2, task: str, flags: Namespace) -> dict[str, float]:
+def race(run: AdapterRun, model: GPT2, task: str, flags: Namespace, device: torch.device) -> dict[str, float]:
     """Print one task's speeds, and return its ratios."""
     steps, questions = workload(run, model, task, flags)
     examples = [example for step in steps for example in step]
@@ -57,18 +60,21 @@ def race(run: AdapterRun, model: GPT2, task: str, flags: Namespace) -> dict[str,
     at_random = cut(random.Random(0).sample(examples, len(examples)), len(steps[0]))
 
     files = run.model_place(None), run.weights_path(task)
-    with Apart(Ours, *files) as ours, Apart(Peer, *files) as peer:
+    # In bfloat16 the two sides round differently, the peer also in its logits, which changes some answers.
+    tolerance, most_changed = (1e-3, 0.0) if tuning(device).precision == torch.float32 else (0.1, 0.25)
+    with Apart(Ours, *files, True, device) as ours, Apart(Peer, *files, device) as peer:
         # These checks also warm both sides up.
         sizes = [side.timed("trainable")[0] for side in (ours, peer)]
         losses = [side.timed("train", steps[:1])[0][0] for side in (ours, peer)]
-        if sizes[0] != sizes[1] or not math.isclose(losses[0], losses[1], rel_tol=1e-3, abs_tol=1e-5):
+        if sizes[0] != sizes[1] or not math.isclose(losses[0], losses[1], rel_tol=tolerance, abs_tol=tolerance / 100):
             sys.exit(f"{task}: the two sides differ: parameters {sizes}, loss {losses}")
         texts = ours.timed("answer", questions)[0]
         trials = {size: peer.timed("answer", questions, size) for size in flags.peer_batch_sizes}
-        if any(theirs != texts for theirs, _ in trials.values()):
-            sys.exit(f"{task}: the two sides give different greedy answers")
+        changed = max(sum(a != b for a, b in zip(texts, theirs, strict=True)) for theirs, _ in trials.values())
+        if changed > most_changed * len(texts):
+            sys.exit(f"{task}: the two sides give {changed} different greedy answers")
         best = min(trials, key=lambda size: trials[size][1])
-        say(f"{task}: both sides have the same {sizes[0]:,} parameters, loss and {len(texts)} answers")
+        say(f"{task}: both sides have the same {sizes[0]:,} parameters, loss and {len(texts) - changed} answers")
 
         entries: dict[str, tuple[Any, ...]] = {
             "training, ours": (ours, len(examples), "train", steps),
@@ -81,7 +87,7 @@ def race(run: AdapterRun, model: GPT2, task: str, flags: Namespace) -> dict[str,
         rates = []
         for _ in range(flags.rounds):
             for name, (side, n_examples, *call) in entries.items():
-                rates.append(matmul_rate())
+                rates.append(matmul_rate(device))
                 speeds[name].append(n_examples / side.timed(*call)[1])
         peaks = ours.peak_gigabytes(), peer.peak_gigabytes()
 
@@ -94,7 +100,7 @@ def race(run: AdapterRun, model: GPT2, task: str, flags: Namespace) -> dict[str,
     print(f"  the peer answers in batches of {best}, the best of one try each ({tried})")
     print(f"  the peer's padding: {padding(by_length):.0%} by length, {padding(at_random):.0%} random")
     print(f"  useful {flops / 1e9:.0f} of {median(rates) / 1e9:.0f} GFLOP/s")
-    print(f"  peak memory: ours {peaks[0]:.2f} GB, peer {peaks[1]:.2f} GB")
+    print(f"  peak memory of the host: ours {peaks[0]:.2f} GB, peer {peaks[1]:.2f} GB")
     return {
         "training, against batches by length": train / grouped,
         "training, against random batches": train / shuffled,
@@ -108,15 +114,16 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument(
         "--peer-batch-sizes", type=count, nargs="+", default=[32, 64, 128], help="to try (default: 32 64 128)"
     )
+    parser.add_argument("--device", metavar="D", help="as for train.py (default: cuda if there is one, or cpu)")
     flags = parser.parse_args(argv)
     with command():
         if not find_spec("adapters") or not find_spec("transformers"):
             raise UserError("The peer is not installed. Run: pip install -r requirements-dev.txt")
         run = AdapterRun(flags.run, flags.data_dir)
         run.require()
-        print(plain_hardware())
+        print(plain_hardware(device := pick_device(flags.device)))
         model = load_gpt2(run.model_place(None), CPU)
-        print_ratios({task: race(run, model, task, flags) for task in run.learnt()})
+        print_ratios({task: race(run, model, task, flags, device) for task in run.learnt()})
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from data import Encoded, detokenize
 from evaluate import answer
 from gpt2 import load_gpt2
 from plumbing.adapter_run import weights_of
-from plumbing.devices import ON_CPU, hardware
+from plumbing.devices import ON_CPU, attention_kernels, hardware, mixed_precision
 from plumbing.pretrained import find
 from plumbing.process import keep_freed_memory
 from plumbing.stored import load_tensors
@@ -22,8 +22,8 @@ from train import backward
 CPU = torch.device("cpu")
 
 
-def plain_hardware() -> dict[str, Any]:
-    return hardware(CPU) | {"precision": "float32"}
+def plain_hardware(device: torch.device = CPU) -> dict[str, Any]:
+    return hardware(device) | ({"precision": "float32"} if device == CPU else {})
 
 
 class Side(ABC):
@@ -38,7 +38,7 @@ class Side(ABC):
         return torch.optim.AdamW(self.weights, lr=0.0, fused=True)
 
     @abstractmethod
-    def backward(self, examples: list[Encoded]) -> float:
+    def backward(self, examples: list[Encoded]) -> Tensor:
         """Add up one step's gradient, and return its loss."""
 
     def train(self, steps: list[list[Encoded]]) -> list[float]:
@@ -49,33 +49,35 @@ class Side(ABC):
             nn.utils.clip_grad_norm_(self.weights, 1.0)
             self.optimizer.step()
             self.optimizer.zero_grad()
-        return losses
+        return torch.stack(losses).tolist()  # which waits for all that a GPU has been given
 
     def trainable(self) -> int:
         return sum(weight.numel() for weight in self.weights)
 
 
 class Ours(Side):
-    def __init__(self, model_place: str, adapter_path: Path, keep_memory: bool = True) -> None:
+    def __init__(
+        self, model_place: str, adapter_path: Path, keep_memory: bool = True, device: torch.device = CPU
+    ) -> None:
         if keep_memory:
             keep_freed_memory()  # as the commands do
         ON_CPU.onednn = False  # the same products as the peer's, on any processor
-        self.model = load_gpt2(model_place, CPU)
+        self.model = load_gpt2(model_place, device)
         tensors, self.metadata = load_tensors(adapter_path, "adapter")
         settings = self.metadata["settings"]
         adapters = restore(self.model, weights_of(tensors), settings["widths"], settings["normalize"])
         self.plug = plugged_in(self.model, adapters.requires_grad_(True))
         self.plug.__enter__()  # for the life of the process
 
-    def backward(self, examples: list[Encoded]) -> float:
-        return backward(self.model, examples)[0]
+    def backward(self, examples: list[Encoded]) -> Tensor:
+        return backward(self.model, examples, wait=False)[0]
 
     def answer(self, examples: list[Encoded]) -> list[str]:
         return answer(self.model, examples, self.metadata["answer_limit"])
 
 
 class Peer(Side):
-    def __init__(self, model_place: str, adapter_path: Path) -> None:
+    def __init__(self, model_place: str, adapter_path: Path, device: torch.device = CPU) -> None:
         import adapters
         import transformers
 
@@ -84,7 +86,7 @@ class Peer(Side):
         self.ours = load_gpt2(model_place, CPU)
         embedding = self.ours.wte.weight  # with ANS
         self.ours.to("meta")  # only its tokenizer is needed from here on, and its weights must not count as the peer's
-        folder = find(model_place).paths["model.safetensors"].parent
+        folder = find(model_place).paths["config.json"].parent
         self.model = transformers.GPT2LMHeadModel.from_pretrained(folder, attn_pdrop=0, embd_pdrop=0, resid_pdrop=0)
         self.model.transformer.wte.weight = nn.Parameter(embedding)
         self.model.lm_head.weight = nn.Parameter(embedding[: self.ours.config.vocab_size])
@@ -103,14 +105,18 @@ class Peer(Side):
                     linear.load_state_dict({k: tensors[f"{slot}.{layer}.{part}.{k}"] for k in ("weight", "bias")})
                 if self.metadata["settings"]["normalize"]:
                     theirs.adapter_down.insert(0, nn.LayerNorm(channels, elementwise_affine=False))
+        self.device = device
+        self.model.to(device)
 
-    def backward(self, examples: list[Encoded]) -> float:
+    def backward(self, examples: list[Encoded]) -> Tensor:
         tokens = padded([example.prompt + example.answer for example in examples], self.ours.eos, "right")
         labels = padded([[-100] * len(example.prompt) + example.answer for example in examples], -100, "right")
         mask = padded([[1] * len(example.prompt + example.answer) for example in examples], 0, "right")
-        loss = self.model.train()(input_ids=tokens, attention_mask=mask, labels=labels, use_cache=False).loss
+        tokens, labels, mask = (part.to(self.device, non_blocking=True) for part in (tokens, labels, mask))
+        with mixed_precision(self.device), attention_kernels(self.device, 0.0):  # as ours
+            loss = self.model.train()(input_ids=tokens, attention_mask=mask, labels=labels, use_cache=False).loss
         loss.backward()
-        return loss.item()
+        return loss.detach()
 
     def answer(self, examples: list[Encoded], batch_size: int) -> list[str]:
         limit, eos, answers = self.metadata["answer_limit"], self.ours.eos, {}
@@ -118,10 +124,11 @@ class Peer(Side):
         order = sorted(range(len(prompts)), key=lambda i: len(prompts[i]))
         for start in range(0, len(order), batch_size):
             rows = order[start : start + batch_size]
-            tokens = padded([prompts[i] for i in rows], eos, "left")
-            mask = padded([[1] * len(prompts[i]) for i in rows], 0, "left")
+            tokens = padded([prompts[i] for i in rows], eos, "left").to(self.device)
+            mask = padded([[1] * len(prompts[i]) for i in rows], 0, "left").to(self.device)
             options = {"max_new_tokens": limit, "do_sample": False, "eos_token_id": eos, "pad_token_id": eos}
-            output = self.model.eval().generate(input_ids=tokens, attention_mask=mask, **options)
+            with mixed_precision(self.device), attention_kernels(self.device, 0.0):
+                output = self.model.eval().generate(input_ids=tokens, attention_mask=mask, **options)
             for i, new in zip(rows, output[:, tokens.size(1) :].tolist(), strict=True):
                 answers[i] = detokenize(self.ours, [token for token in new if token != eos])
         return [answers[i] for i in range(len(prompts))]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from plumbing.files import with_advice
 from plumbing.moved import forward_members
-from plumbing.process import UserError, deferred_stop, say
+from plumbing.process import Diverged, UserError, deferred_stop, say
 from plumbing.stored import Metadata, differences, load_tensors, save_tensors
 
 EVERY_SECONDS = 120
@@ -99,6 +99,8 @@ class Checkpoint:
             for index, weight in enumerate(weights(optimizer))
             for part, tensor in {"weight": weight, **optimizer.state.get(weight, {})}.items()
         }
+        if not all(tensor.isfinite().all() for tensor in tensors.values()):  # on a GPU, fit() looks only now and then
+            raise Diverged(f"Training diverged: by step {step} it has no finite loss.")
         progress = {"step": step, "seconds": self.seconds, "redo": self.redo}
         save_tensors(self.path, "checkpoint", tensors, self.metadata | progress)
         self.saved = time.monotonic()

@@ -3,7 +3,7 @@
 import os
 import platform
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,8 +15,9 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from plumbing.process import UserError
+from plumbing.process import UserError, warn
 
 THIS_THREAD = threading.local()
 LOCKS: WeakKeyDictionary[nn.Module, Any] = WeakKeyDictionary()  # not on the models, which have to be picklable
@@ -27,7 +28,7 @@ class Tuning:
     precision: torch.dtype  # of the blocks' products and of the cache. Weights and logits are always float32
     batch_cells: int  # a step with a larger grid is computed in parts, which bounds its memory
     cache_tokens: int  # the most tokens that one batch of decoding makes room for
-    check_every: int  # steps of decoding between looks for finished rows. Each look stalls a GPU
+    check_every: int  # steps between looks for finished rows, or for a diverged loss. Each look stalls a GPU
     few_rows: int = 0  # see linear()
     onednn: bool = False  # see linear() and Linear
 
@@ -64,6 +65,20 @@ def tuning(device: torch.device) -> Tuning:
 def mixed_precision(device: torch.device) -> AbstractContextManager[Any]:
     precision = tuning(device).precision
     return nullcontext() if precision == torch.float32 else torch.autocast(device.type, precision)
+
+
+def attention_kernels(device: torch.device, dropout: float) -> AbstractContextManager[Any]:
+    """All but cuDNN's, which builds a plan for each new shape, and packed batches seldom repeat one."""
+    if dropout and device.type == "mps":
+        raise UserError("MPS has no attention with dropout, which the paper's recipe needs. Add --device cpu.")
+    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
+
+
+def to_device(values: Sequence[Any], device: torch.device) -> Tensor:
+    """torch.tensor, except that the host does not wait until a GPU has done all its earlier work."""
+    if device.type == "cuda":
+        return torch.tensor(values).pin_memory().to(device, non_blocking=True)
+    return torch.tensor(values, device=device)
 
 
 def suits_onednn(weight: Tensor) -> bool:
@@ -114,13 +129,16 @@ def one_thread_at_a_time(model: nn.Module) -> AbstractContextManager[Any]:
 
 
 def pick_device(name: str | None) -> torch.device:
-    name = name or ("cuda" if torch.cuda.is_available() else "cpu")
-    try:
-        device = torch.device(name)
-        torch.zeros(1, device=device).item()
+    wanted = name or ("cuda" if torch.cuda.is_available() else "cpu")
+    try:  # a card counts as available even if this build of torch has no kernels for it
+        device = torch.device(wanted)
+        F.gelu(torch.ones(2, 2, device=device) @ torch.ones(2, 2, device=device)).sum().item()
     except (RuntimeError, AssertionError, ImportError) as error:
-        reason = str(error).splitlines()[0][:100]
-        raise UserError(f"--device {name} cannot be used here ({reason}). Try --device cpu.") from None
+        reason = str(error).strip().splitlines()[0][:100]
+        if name:
+            raise UserError(f"--device {name} cannot be used here ({reason}). Try --device cpu.") from None
+        warn(f"using the CPU, since this torch cannot run on the GPU ({reason}). Another build of torch may")
+        return torch.device("cpu")
     return device
 
 

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import FrameType
+from typing import Any
 
 HANG_UP = getattr(signal, "SIGHUP", None)  # Windows has none
 
@@ -171,9 +172,9 @@ class Progress:
         self.live = sys.stderr.isatty()
         self.started = self.shown = time.monotonic()
         self.work, self.quiet = 0, quiet  # a quiet one says nothing about work that is soon over
-        self.losses: list[float] = []  # since the last line, which shows their mean
+        self.losses: list[Any] = []  # since the last line, which shows their mean. Only then is one read from a GPU
 
-    def update(self, done: int, work: int = 1, loss: float | None = None) -> None:
+    def update(self, done: int, work: int = 1, loss: Any = None) -> None:
         self.work += work
         self.losses += [] if loss is None else [loss]
         now = time.monotonic()

@@ -139,7 +139,7 @@ def test_too_little_memory_is_never_blamed_on_a_file(teach, refused, monkeypatch
 
 
 def test_a_fault_of_our_own_keeps_its_traceback(teach, monkeypatch):
-    monkeypatch.setattr(train, "backward", lambda *_: torch.ones(2) @ torch.ones(3))
+    monkeypatch.setattr(train, "backward", lambda *_, **__: torch.ones(2) @ torch.ones(3))
     with pytest.raises(RuntimeError, match="size"):
         teach("sst")
 
