@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from commands.ask import LoadedRun, Route, find_routes, respond
+from commands.metadata import check_designs
 from data import Example
 from gpt2 import load_gpt2
 from plumbing.devices import pick_device
@@ -30,6 +31,7 @@ def load_run(folder: str | Path, model: str | None = None, device: str | None = 
     run.require()
     backbone = load_gpt2(run.model_place(model), pick_device(device))
     run.read(backbone)
+    check_designs(backbone, run)
     return LoadedRun(backbone, run)
 
 

@@ -1,4 +1,4 @@
-"""The paper's tables from our own runs, as Markdown: `python report.py RUN...`."""
+"""Tables and plots from runs, with the paper's figures where it has any: `python report.py RUN...`."""
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,12 +11,17 @@ from torch import nn
 from adapter import Adapters
 from gpt2 import GPT2, Config
 from plumbing.corpora import CORPORA
+from plumbing.curves import curve_path, read_curve
 from plumbing.flags import report_flags
+from plumbing.markup import FORMATS
+from plumbing.moved import forwarding
 from plumbing.plots import draw
 from plumbing.process import UserError, command
 from plumbing.results import Results, finished_results
+from plumbing.stored import same_design
 from plumbing.table import caveats, other_metric
 
+__getattr__ = forwarding(__name__)  # names that have moved out of this file
 Group = list[Results]  # runs that differ only in their seed
 Matrix = list[dict[str, float]]  # for each stage, the score of every task that has been learnt so far
 
@@ -76,17 +81,38 @@ def label(run: Results) -> str:
     for task in run["tasks"]:
         settings, scoring = run["settings"][task], run["scoring"][task]
         marks += ["real replay"] * settings.get("real", False) + ["paper recipe"] * (settings["recipe"] == "paper")
+        marks += [f"{task} from {settings['start_from']}"] if "start_from" in settings else []
         marks += [f"top-k {scoring['top_k']}"] * (scoring["top_k"] > 1) + list(caveats(run, task))
     return run["method"] + (f" ({', '.join(dict.fromkeys(marks))})" if marks else "")
+
+
+def design_marks(run: Results, alike: Sequence[Results]) -> list[str]:
+    """If the model's code was edited between these runs, a number for the version that `run` was trained with."""
+
+    def same_code(a: Results, b: Results) -> bool:
+        return all(
+            same_design(a["design"][task], b["design"][task])
+            for task in a["design"].keys() & b["design"].keys()
+            if all(a["settings"][task][key] == b["settings"][task][key] for key in ("widths", "normalize"))
+        )
+
+    versions: list[Results] = []  # the first run of each
+    for other in alike:
+        if "design" in other and not any(same_code(other, first) for first in versions):
+            versions.append(other)
+    if len(versions) < 2 or "design" not in run:
+        return []
+    return [f"design {[same_code(run, first) for first in versions].index(True) + 1}"]
 
 
 def group_runs(runs: Sequence[Results]) -> dict[str, Group]:
     """By name. Where runs with one label differ in more than their seed, the name says in what."""
     groups: dict[str, Group] = {}
     for run in runs:
-        own, alike = description(run), [description(other) for other in runs if label(other) == label(run)]
-        extras = [f"{key} {value}" for key, value in own.items() if any(d.get(key, value) != value for d in alike)]
-        group = groups.setdefault("; ".join([label(run), *extras]), [])
+        alike = [other for other in runs if label(other) == label(run)]
+        own, theirs = description(run), list(map(description, alike))
+        extras = [f"{key} {value}" for key, value in own.items() if any(d.get(key, value) != value for d in theirs)]
+        group = groups.setdefault("; ".join([label(run), *extras, *design_marks(run, alike)]), [])
         if twins := [other for other in group if other["settings"] == run["settings"]]:
             raise UserError(f"{twins[0].path} and {run.path} have the same settings and seed. Name only one of them.")
         group.append(run)
@@ -107,7 +133,13 @@ def columns_of(run: Results) -> dict[str, str]:
 
 
 def score_columns(groups: Iterable[Group]) -> list[str]:
-    return list(dict.fromkeys([*PAPER_TASKS, *(column for group in groups for column in columns_of(group[0]))]))
+    pairs = [pair for group in groups for pair in columns_of(group[0]).items()]
+    in_paper = [task for task in PAPER_TASKS if any(task == other for _, other in pairs)]
+    return list(dict.fromkeys([*in_paper, *(column for column, _ in pairs)]))
+
+
+def has_papers_stream(groups: dict[str, Group]) -> bool:
+    return any(sorted(group[0]["tasks"]) == sorted(PAPER_TASKS) for group in groups.values())
 
 
 def score_cell(group: Group, task: str) -> str:
@@ -116,6 +148,16 @@ def score_cell(group: Group, task: str) -> str:
     low, high = next(iter(group[0]["intervals"][task].values()))
     interval = f" ({low:.1f} to {high:.1f})" if len(group) == 1 else ""
     return spread([headline(run["scores"])[task] for run in group]) + interval
+
+
+def stage_table(groups: dict[str, Group]) -> Iterator[list[str]]:
+    tasks = list(dict.fromkeys(task for group in groups.values() for task in group[0]["tasks"]))
+    yield ["Run", "After", *tasks]
+    for name, group in groups.items():
+        matrices = [{len(stage): stage for stage in score_matrix(run)} for run in group]
+        for n_learnt in matrices[0]:
+            cells = [spread([matrix.get(n_learnt, {}).get(task) for matrix in matrices]) for task in tasks]
+            yield [name, group[0]["tasks"][n_learnt - 1], *cells]
 
 
 def data_table(groups: dict[str, Group]) -> Iterator[list[str]]:
@@ -150,7 +192,7 @@ def time_table(groups: dict[str, Group]) -> Iterator[list[str]]:
         hardware = sorted({form.format(**machine) for machine in machines})
         times = [spread([seconds(run, per_epoch) for run in group], digits=0) for per_epoch in (False, True)]
         yield [name, epochs, *times, "; ".join(hardware)]
-    for method, (total, n_epochs) in PAPER_TIMES.items():
+    for method, (total, n_epochs) in PAPER_TIMES.items() if has_papers_stream(groups) else ():
         yield [f"*the paper's {method}*", str(n_epochs), f"{total:,}", f"{total / n_epochs:.0f}", "V100"]
 
 
@@ -162,10 +204,11 @@ def score_table(groups: dict[str, Group]) -> Iterator[list[str]]:
         final = spread([mean(headline(run["scores"]).values()) for run in group])
         measures = [spread([measure(matrix) for matrix in matrices]) for measure in (forgetting, backward_transfer)]
         yield [name, str(len(group)), *(score_cell(group, task) for task in tasks), final, *measures]
-    for method in PAPER_TIMES:
+    for method in PAPER_TIMES if set(tasks) & set(PAPER_TASKS) else ():
         scores = {task: CORPORA[task].paper_scores[method] for task in PAPER_TASKS}
         cells = [spread([scores.get(task)]) for task in tasks]
-        yield [f"*the paper's {method}*", "", *cells, spread([mean(scores.values())]), "", ""]
+        final = spread([mean(scores.values())]) if has_papers_stream(groups) else ""
+        yield [f"*the paper's {method}*", "", *cells, final, "", ""]
 
 
 def routed_curve(run: Results) -> dict[int, float]:
@@ -189,14 +232,15 @@ def routed_table(groups: dict[str, Group]) -> Iterator[list[str]]:
         return forgetting([headline(stage["scores"]) for stage in run.routed["stages"]]) if is_whole else None
 
     yield ["Run", "Mean, task named", "Mean, no task named", "Router alone", "Right task", "Forgetting, no task named"]
-    for name, group in groups.items():
+    for name, group in routed_groups(groups).items():
         means = [[mean(headline(scores).values()) for scores in (run["scores"], run.routed["scores"])] for run in group]
         more = [[over_tasks(run, "router_alone"), over_tasks(run, "right_task"), forgotten(run)] for run in group]
         yield [name, *map(spread, zip(*means, strict=True)), *map(spread, zip(*more, strict=True))]
 
 
 def routed_stage_table(groups: dict[str, Group]) -> Iterator[list[str]]:
-    stages = range(1, max(len(group[0]["tasks"]) for group in groups.values()) + 1)
+    groups = routed_groups(groups)
+    stages = range(1, max((len(group[0]["tasks"]) for group in groups.values()), default=0) + 1)
     yield ["Run", *map(str, stages)]
     for name, group in groups.items():
         yield [name, *(spread([routed_curve(run).get(stage) for run in group]) for stage in stages)]
@@ -210,7 +254,7 @@ def order_table(groups: dict[str, Group]) -> Iterator[list[str]]:
     for name, group in groups.items():
         digests = "; ".join(" ".join(f"`{run['sha256'][task][:6]}`" for task in PAPER_TASKS) for run in group)
         yield [name, ", ".join(group[0]["tasks"]), *(score_cell(group, column) for column in columns), digests]
-    for order, scores in PAPER_ORDERS.items():
+    for order, scores in PAPER_ORDERS.items() if groups else ():
         yield ["*the paper's adapters*", order, *map(str, scores), *[""] * (len(columns) - len(scores)), ""]
 
 
@@ -248,19 +292,19 @@ def growth(run: Results) -> list[int]:
     return totals[1:]
 
 
-def markdown(rows: Iterable[list[str]]) -> str:
-    header, *body = ([cell.replace("|", r"\|") for cell in row] for row in rows)
-    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *body))
+def learning_curves(run: Results) -> dict[str, dict[str, dict[int, float]]]:
+    """Those that lie beside a run's own results.json."""
+    paths = {task: curve_path(run.path.parent, task) for task in run["tasks"] if run.path.name == "results.json"}
+    return {task: read_curve(path) for task, path in paths.items() if path.is_file()}
 
 
 TABLES = {
+    "Each task's score after each stage, task named": stage_table,
     "Table 1: data": data_table,
     "Table 2: training time": time_table,
     "Table 3: scores after the stream, task named, with 95% intervals or ± the seeds' standard deviation": score_table,
     "Table 4: adapters in other orders": order_table,
     "Table 5: parameters": parameter_table,
-}
-ROUTED_TABLES = {
     "Scores with the task named, and with no task named": routed_table,
     "The mean with no task named, by the number of tasks learnt": routed_stage_table,
 }
@@ -271,14 +315,13 @@ def main(argv: Sequence[str] | None = None) -> None:
         flags = report_flags(argv)
         groups = group_runs([finished_results(path) for path in flags.runs])
         for title, table in TABLES.items():
-            print(f"### {title}\n\n{markdown(table(groups))}\n")
-        routed = routed_groups(groups)
-        for title, table in ROUTED_TABLES.items() if routed else ():
-            print(f"### {title}\n\n{markdown(table(routed))}\n")
+            if len(rows := list(table(groups))) > 1:
+                print(FORMATS[flags.format](title, rows))
         if flags.plots:
-            curves = {name: list(map(routed_curve, group)) for name, group in routed.items()}
+            routed = {name: list(map(routed_curve, group)) for name, group in routed_groups(groups).items()}
             matrices = {name: [score_matrix(run) for run in group] for name, group in groups.items()}
-            draw(flags.plots, matrices, {name: growth(group[0]) for name, group in groups.items()}, curves)
+            losses = {name: learning_curves(group[0]) for name, group in groups.items()}
+            draw(flags.plots, matrices, {name: growth(group[0]) for name, group in groups.items()}, routed, losses)
 
 
 if __name__ == "__main__":

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from commands.ask import LoadedRun, find_routes, respond
-from commands.metadata import read_learnt, read_metrics
-from commands.tasks import load
-from data import Example, subset
+from commands.metadata import check_designs, read_learnt, read_metrics
+from commands.tasks import load, subset
+from data import Example
 from evaluate import by_label, predict, summarize
 from gpt2 import GPT2, load_gpt2
 from plumbing.adapter_run import AdapterRun
@@ -188,6 +188,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         run = existing_run(flags.run, flags.data_dir)
         run.require(*flags.tasks)
         model = load_gpt2(run.model_place(flags.model), pick_device(flags.device))
-        with run.open(model):
+        with run.open(model), run.results.written_once():
+            check_designs(model, run)
             unsaved_scores = rescore(model, run, flags)
         print_rescored(run, unsaved_scores, flags)

@@ -12,6 +12,7 @@ from commands.tasks import (
     adjust,
     advising_a_lower_rate,
     check_inputs,
+    curve_for,
     data_now,
     read_task,
     recipe_to_resume,
@@ -68,6 +69,7 @@ def read_earlier(run: ModelRun, metadata: Metadata, with_examples: bool) -> Earl
 def learn_and_store(model: GPT2, run: ModelRun, flags: Namespace, stage: Stage) -> None:
     metadata, tasks = [plan.metadata for plan in stage], [(plan.task, plan.recipe) for plan in stage]
     (task, recipe), checkpoint = tasks[0], run.stage_checkpoint(metadata, flags.redo)
+    checkpoint.curve = curve_for(model, run, stage[0])
     n_replayed = round(recipe.gamma * len(task.examples))
 
     def keep(replay: Iterator[Any]) -> list[Any]:
@@ -90,11 +92,12 @@ def learn_and_store(model: GPT2, run: ModelRun, flags: Namespace, stage: Stage) 
 
 def score_all(model: GPT2, run: ModelRun, flags: Namespace) -> None:
     """Training moves the weights that every task uses, so every stage has to score them all."""
-    for task in run.tasks:
-        ensure_score(model, run, task, flags.split, flags.top_k)
-    if run.tasks and run.results.awaits_stage(run.tasks[-1]):
-        run.results.add_stage({})
-    ensure_routed(model, run)
+    with run.results.written_once():
+        for task in run.tasks:
+            ensure_score(model, run, task, flags.split, flags.top_k)
+        if run.tasks and run.results.awaits_stage(run.tasks[-1]):
+            run.results.add_stage({})
+        ensure_routed(model, run)
 
 
 def stream(model: GPT2, run: ModelRun, flags: Namespace) -> None:

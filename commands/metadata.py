@@ -3,18 +3,24 @@
 import json
 from collections.abc import Sequence
 from dataclasses import fields
-from typing import Any
+from functools import cache, partial
+from typing import Any, TypeVar
 
-from adapter import Adapters, restore
+import numpy as np
+import torch
+
+from adapter import Adapters, plugged_in, restore
 from data import Example, Form, Task, form_of, tokenize
 from evaluate import Learnt
-from gpt2 import GPT2
+from gpt2 import GPT2, pack
 from plumbing.adapter_run import AdapterRun
 from plumbing.corpora import CORPORA
-from plumbing.process import warn
+from plumbing.process import listed, warn
 from plumbing.run import Run, backbone_name
-from plumbing.stored import Metadata
-from train import AnyRecipe
+from plumbing.stored import Metadata, same_design
+from train import Recipe
+
+AnyRecipe = TypeVar("AnyRecipe", bound=Recipe)
 
 
 def training_metadata(run: Run, task: str, settings: dict[str, Any], trained_on: dict[str, Any]) -> Metadata:
@@ -49,6 +55,35 @@ def read_recipe(metadata: Metadata, kind: type[AnyRecipe]) -> AnyRecipe:
 def read_metrics(metadata: Metadata) -> Sequence[str]:
     """A built-in task is scored by today's metrics, whenever it was trained."""
     return CORPORA[metadata["task"]].metrics if metadata["task"] in CORPORA else metadata["metrics"]
+
+
+@torch.no_grad()
+def design_of(model: GPT2, widths: tuple[int, int], normalize: bool) -> list[float]:
+    """What today's code computes from fixed tokens, with fixed weights in the adapters. So it is one for all seeds."""
+    with torch.device("meta"):
+        shapes = {name: t.shape for name, t in Adapters(model, widths, normalize).state_dict().items()}
+    noise = np.random.RandomState(0).randn(10_007)  # which numpy never changes. A prime, so that no two rows are alike
+    tensors = {name: torch.tensor(np.resize(noise / (1, *shape)[-1] ** 0.5, shape)) for name, shape in shapes.items()}
+    batch = pack([list(range(1, 9))], [1], model.device)
+    x = model.wte(batch.tokens) + model.wpe(batch.positions)
+    with plugged_in(model, restore(model, tensors, widths, normalize)):
+        for block in model.h:  # not model(), which on a GPU rounds to bfloat16
+            x = block(x, batch, None, 0.0)
+    return [float(f"{number:.5g}") for number in model.ln_f(x)[0, :8].tolist()]
+
+
+def check_designs(model: GPT2, run: Run, redo: Sequence[str] = ()) -> None:
+    """Adapters load into any code of the same shapes, and would then answer differently without a word."""
+    today, changed = cache(partial(design_of, model)), []
+    for task, stored in run.metadata.items():
+        if "design" in stored and task not in redo:
+            now = today(tuple(stored["settings"]["widths"]), stored["settings"]["normalize"])
+            changed += [] if same_design(stored["design"], now) else [task]
+    if changed:
+        warn(
+            f"the model's code no longer computes what it did in the training of {listed(changed)}, so answers may "
+            "be worse. Undo the edit of adapter.py or gpt2.py, or train again with --redo or in another folder"
+        )
 
 
 def read_adapters(model: GPT2, run: Run, task: str) -> Adapters | None:

@@ -1,23 +1,31 @@
 """From a training command's flags to tasks and recipes. All is read and checked before anything is trained."""
 
+import math
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, astuple, dataclass, replace
 from typing import Any, Generic
 
-from commands.metadata import read_form, read_recipe, task_form, training_metadata
-from data import Encoded, Example, Task, encode_one, subset
+import torch
+import torch.nn.functional as F
+
+from commands.metadata import AnyRecipe, read_form, read_recipe, task_form, training_metadata
+from data import Encoded, Example, Task, batches, encode_one, stable_hash, units
 from gpt2 import GPT2
 from plumbing.checkpoint import read_checkpoint
 from plumbing.corpora import CORPORA, CannotScore
+from plumbing.curves import Curve, curve_path
+from plumbing.devices import training_precision
 from plumbing.files import text_digest, with_advice
 from plumbing.own_tasks import OwnSource
 from plumbing.process import Diverged, NoRoom, UserError, listed, say, warn
 from plumbing.run import AnySource, Run
 from plumbing.stored import Metadata, differences
 from plumbing.task_names import same_name
-from train import AnyRecipe, Recipe, for_small_data
+from train import Recipe
+
+MIN_STEPS, MIN_OWN_STEPS, MIN_BATCH_SIZE = 100, 500, 4  # a built-in task is small only for a quick look
 
 
 @dataclass(frozen=True)
@@ -26,18 +34,20 @@ class Plan(Generic[AnyRecipe]):
     recipe: AnyRecipe
     metadata: Metadata  # to be stored with the weights
 
-    def encoded(self, model: GPT2) -> list[Encoded]:
+    def encoded(self, model: GPT2, examples: Sequence[Example] = ()) -> list[Encoded]:
         """For a look ahead. Unlike training's own encoding, it warns of nothing."""
         form = read_form(self.metadata)
         return [
-            encode_one(model, e, form.answer_limit, form.question_first, form.gen_first) for e in self.task.examples
+            encode_one(model, e, form.answer_limit, form.question_first, form.gen_first)
+            for e in examples or self.task.examples
         ]
 
 
 def command_digest(flags: Namespace) -> str:
     """By this a run knows the command that was stopped, also if a release with fewer flags wrote it."""
     later = ("recipe_named", "parts")  # the names of the tasks tell the parts
-    return text_digest(repr(Namespace(**{name: value for name, value in vars(flags).items() if name not in later})))
+    given = {name: v for name, v in vars(flags).items() if name not in later and (name, v) != ("start_from", None)}
+    return text_digest(repr(Namespace(**given)))
 
 
 def check_inputs(run: Run, flags: Namespace) -> None:
@@ -90,6 +100,15 @@ def find_own_files(run: Run, task: str, flags: Namespace) -> None:
     run.own[task], run.memory["data"][task] = source, {"files": files, "columns": columns} | optional
 
 
+def subset(examples: list[Example], size: int) -> list[Example]:
+    """About `size` examples in whole units, chosen by their text: not by the seed or the file's order."""
+    chosen: list[int] = []
+    for unit in sorted(units(examples), key=lambda unit: stable_hash(*sorted({examples[i].context for i in unit}))):
+        if len(chosen) < size:
+            chosen += unit
+    return [examples[index] for index in sorted(chosen)]
+
+
 def load(source: AnySource, task: str, split: str, limit: int | None = None) -> tuple[list[Example], dict[str, Any]]:
     """A split's examples, and a description by which a run can tell later whether they have changed."""
     examples = [Example(**row) for row in source.read(task, split)]
@@ -131,6 +150,13 @@ def with_flags(recipe: AnyRecipe, flags: Namespace) -> AnyRecipe:
     return replace(recipe, **{name: value for name, value in given.items() if value is not None})
 
 
+def for_small_data(recipe: AnyRecipe, n_examples: int, min_steps: int) -> AnyRecipe:
+    """Give few examples enough steps: first smaller ones, and then more epochs."""
+    batch_size = min(recipe.batch_size, max(MIN_BATCH_SIZE, n_examples * recipe.epochs // min_steps))
+    epochs = max(recipe.epochs, math.ceil(min_steps / max(1, n_examples / batch_size)))
+    return replace(recipe, batch_size=batch_size, epochs=epochs)
+
+
 def adjust(recipe: AnyRecipe, flags: Namespace, n_examples: int, min_steps: int) -> AnyRecipe:
     return with_flags(for_small_data(recipe, n_examples, min_steps) if flags.recipe == "fast" else recipe, flags)
 
@@ -140,6 +166,8 @@ def wanted_metadata(
 ) -> Metadata:
     sample = flags.sample and not run.is_own(task)
     settings = {"recipe": flags.recipe, "sample": sample, "limit": flags.limit, "seed": flags.seed}
+    if (start := getattr(flags, "start_from", None)) not in (None, task):
+        settings["start_from"] = start
     return training_metadata(run, task, settings | recipe | own_settings(run, task, flags), trained_on)
 
 
@@ -157,6 +185,26 @@ def recipe_to_resume(run: Run, task: str, flags: Namespace, recipe: AnyRecipe) -
         if changed := differences(kept, usual, new_is="by default"):
             say(f"{task}: keeping the recipe that it was started with: {changed}")
     return recipe, {"recipe": name} | asdict(recipe)
+
+
+def curve_for(model: GPT2, run: Run, plan: Plan[AnyRecipe]) -> Curve:
+    """The dev sample is small enough for its four forward passes to cost about 1.5% of the training."""
+    task, size = plan.task.name, min(max(len(plan.task.examples) * plan.recipe.epochs // 150, 1), 128)
+    is_published = plan.metadata["trained_on"]["origin"] == "published"  # or else its dev file would not belong
+    try:
+        source = run.source(task, plan.metadata["settings"]["sample"], may_download=is_published)
+        dev = plan.encoded(model, load(source, task, "dev", size)[0][:size])
+    except UserError as error:
+        say(f"{task}: its curve will have no dev loss. {error}")
+        return Curve(curve_path(run.folder, task))
+
+    @torch.no_grad()
+    @training_precision()
+    def dev_loss() -> float:
+        losses = [F.cross_entropy(model(batch), y, reduction="none") for batch, y in batches(dev, model.device)]
+        return torch.cat(losses).mean().item()
+
+    return Curve(curve_path(run.folder, task), dev_loss)
 
 
 def task_of(name: str, examples: list[Example], metadata: Metadata) -> Task:

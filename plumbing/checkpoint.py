@@ -1,12 +1,15 @@
 """A task in mid-training: its weights, the optimiser's state and the step."""
 
+import math
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from plumbing.curves import Curve
 from plumbing.files import with_advice
 from plumbing.moved import forward_members
 from plumbing.process import Diverged, UserError, deferred_stop, say
@@ -28,6 +31,8 @@ class Checkpoint:
     def __init__(self, path: Path, card: Metadata, redo: bool) -> None:
         self.path, self.metadata, self.redo = path, card, redo
         self.started = self.saved = time.monotonic()
+        self.curve = Curve()
+        self.loss: Any = math.nan  # of the last step, which fit() sets
         self.resumable = path.exists() and self.fits(redo)
 
     @property
@@ -76,6 +81,7 @@ class Checkpoint:
                 state["state"].setdefault(int(index), {})[part] = tensor
         optimizer.load_state_dict(state)
         self.started -= stored["seconds"]
+        self.curve.rows = stored.get("curve", [])
         say(f"{stored['task']}: resuming after step {stored['step']}")
         return stored["step"]
 
@@ -85,10 +91,12 @@ class Checkpoint:
         with deferred_stop() as stopping:
             for step in range(first, n_steps):
                 yield step
+                self.curve.add(step + 1, n_steps, optimizer.param_groups[0]["lr"], self.loss)
                 if stopping or self.is_due():
                     self.save(optimizer, step + 1)
                     if stopping:
                         break
+        self.curve.save()
 
     def is_due(self) -> bool:
         return time.monotonic() - self.saved >= EVERY_SECONDS
@@ -99,9 +107,10 @@ class Checkpoint:
             for index, weight in enumerate(weights(optimizer))
             for part, tensor in {"weight": weight, **optimizer.state.get(weight, {})}.items()
         }
-        if not all(tensor.isfinite().all() for tensor in tensors.values()):  # on a GPU, fit() looks only now and then
+        if not all(tensor.sum().isfinite() for tensor in tensors.values()):  # on a GPU, fit() looks only now and then
             raise Diverged(f"Training diverged: by step {step} it has no finite loss.")
-        progress = {"step": step, "seconds": self.seconds, "redo": self.redo}
+        self.curve.save()
+        progress = {"step": step, "seconds": self.seconds, "redo": self.redo, "curve": self.curve.rows}
         save_tensors(self.path, "checkpoint", tensors, self.metadata | progress)
         self.saved = time.monotonic()
 

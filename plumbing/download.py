@@ -1,16 +1,16 @@
-"""Fetching one file: with progress, checked, and never left half-written."""
+"""Fetching one file: with progress, checked, and carried on from where it broke off."""
 
 import math
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import requests
+from filelock import FileLock
 from requests.adapters import HTTPAdapter
 from urllib3 import Retry
 
-from plumbing.files import BadFile, atomic, file_digest
+from plumbing.files import BadFile, file_digest, writing
 from plumbing.process import Progress, UserError, say
 
 TIMEOUT_SECONDS = 30
@@ -21,57 +21,69 @@ MEGABYTE = 1 << 20
 Check = Callable[[Path], object]  # raises BadFile unless the file is the one that is wanted
 
 
+class NotThere(UserError):
+    """A file that its folder or its server does not have."""
+
+
 def check_digest(sha256: str, path: Path) -> None:
     if file_digest(path) != sha256:
         raise BadFile(f"{path} does not have the published checksum")
 
 
-def save(response: requests.Response, path: Path, check: Check) -> None:
-    size = int(response.headers.get("Content-Length", 0))
-    progress = Progress(f"{path.name}: MB", math.ceil(size / MEGABYTE), "MB")
-    with atomic(path) as file:
-        for block in response.iter_content(MEGABYTE):  # which raises if fewer bytes come than were promised
-            file.write(block)
-            if size > MEGABYTE:
-                progress.update(math.ceil(file.tell() / MEGABYTE))
-        file.flush()
-        try:
-            check(Path(file.name))
-        except BadFile as error:
-            raise ValueError(str(error).replace(file.name, "what came")) from None
+def fetch_rest(session: requests.Session, url: str, partial: Path, name: str) -> bool:
+    """Add what `partial` lacks, or start again if the server's file has changed. Returns whether the body was whole."""
+    start, version = partial.stat().st_size if partial.exists() else 0, partial.with_suffix(".etag")
+    rest = {"Range": f"bytes={start}-", "If-Range": version.read_bytes() or None} if start and version.exists() else {}
+    with session.get(url, headers=rest, stream=True, timeout=TIMEOUT_SECONDS) as response:
+        if response.status_code == 416:  # nothing comes after that byte, so the check has to decide
+            return True
+        response.raise_for_status()
+        start = start if response.status_code == 206 else 0
+        size = start + int(response.headers.get("Content-Length", 0))
+        progress = Progress(f"{name}: MB", math.ceil(size / MEGABYTE), "MB")
+        with writing(partial), partial.open("ab" if start else "wb") as file:
+            version.write_text(response.headers.get("ETag", ""), encoding="latin-1")
+            try:
+                for block in response.iter_content(1 << 14):  # which raises if fewer bytes come than were promised
+                    before, after = (math.ceil(n / MEGABYTE) for n in (file.tell(), file.tell() + file.write(block)))
+                    if after > before and size > MEGABYTE:
+                        progress.update(after)
+            except requests.RequestException:
+                return False
+    return True
 
 
-def fetch(url: str, path: Path, check: Check) -> None:
+def fetch(url: str, path: Path, check: Check, headers: Mapping[str, str]) -> None:
+    partial = path.with_name(f".{path.name}.partial")
     with requests.Session() as session:
+        session.headers.update({**HEADERS, **headers})  # requests takes a token off any redirect to another host
         retry = Retry(len(RETRY_PAUSES), backoff_factor=RETRY_PAUSES[0], status_forcelist=BUSY, raise_on_status=False)
         for scheme in ("http://", "https://"):
             session.mount(scheme, HTTPAdapter(max_retries=retry))
-        for pause in (*RETRY_PAUSES, None):  # Retry's work ends with the headers, and a body can still break off
-            with session.get(url, headers=HEADERS, stream=True, timeout=TIMEOUT_SECONDS) as response:
-                response.raise_for_status()
-                try:
-                    return save(response, path, check)
-                except requests.RequestException:
-                    if pause is None:
-                        raise
-                    time.sleep(pause)
+        pauses = list(RETRY_PAUSES)
+        while not fetch_rest(session, url, partial, path.name):  # Retry's work, with Retry-After, ends at the headers
+            if not pauses:
+                raise ValueError("it broke off; the same command carries on from there")
+            time.sleep(pauses.pop(0))
+    try:
+        check(partial)
+        partial.replace(path)
+    except BadFile as error:
+        raise ValueError(str(error).replace(str(partial), "what came")) from None
+    finally:
+        for leftover in (partial, partial.with_suffix(".etag")):
+            leftover.unlink(missing_ok=True)
 
 
-def sweep(path: Path) -> None:
-    """Remove what killed downloads of a file have left. A live one never rests this long."""
-    for leftover in path.parent.glob(f".{path.name}.*.partial"):
-        with suppress(OSError):
-            if time.time() - leftover.stat().st_mtime > 2 * TIMEOUT_SECONDS:
-                leftover.unlink()
-
-
-def download(url: str, path: Path, check: Check, way_out: str) -> None:
+def download(url: str, path: Path, check: Check, way_out: str, headers: Mapping[str, str] = {}) -> None:
     say(f"Downloading {url}")
     try:
-        fetch(url, path, check)
+        with writing(path), FileLock(path.with_name(".lock")):  # two commands must not add to one partial file
+            if not path.exists():
+                fetch(url, path, check, headers)
     except (OSError, ValueError) as error:
-        raise UserError(
+        is_missing = getattr(getattr(error, "response", None), "status_code", None) == 404
+        raise (NotThere if is_missing else UserError)(
             f"Could not download {path.name} from {url} ({' '.join(str(error).split())}). "
             f"You can fetch it by hand and save it as {path}. {way_out}"
         ) from None
-    sweep(path)

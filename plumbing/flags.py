@@ -144,6 +144,8 @@ def train_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = stream_parser("train", about, "adapters", redo)
     parser.add_argument("--widths", type=width, nargs=2, metavar=("A", "F"), help="the adapters' widths after "
         "attention and after the feed-forward network (default: 256 384)")  # fmt: skip
+    parser.add_argument("--start-from", metavar="TASK", help="new adapters begin as a copy of this task's, "
+        "which stay as they are (default: they begin afresh)")  # fmt: skip
     return check_stream(parser, parser.parse_args(argv), "adapters")
 
 
@@ -205,9 +207,10 @@ def ask_flags(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def report_flags(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = Parser(program("report"), description="Print the paper's tables from runs, as Markdown.")
+    parser = Parser(program("report"), description="Print tables from runs, with the paper's figures beside ours.")
     add = parser.add_argument
     add("runs", nargs="+", type=path, metavar="RUN", help="run folders, or their results.json files")
+    add("--format", choices=("markdown", "csv", "latex"), default="markdown", help="of the tables (default: markdown)")
     add("--plots", type=path, metavar="DIR", help="draw plots into DIR; needs matplotlib (default: no plots)")
     return parser.parse_args(argv)
 

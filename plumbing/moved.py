@@ -21,10 +21,12 @@ TRAINING = {  # what both train.py and lamol.py offered
     "plumbing.workers": "my_part=shard team=workers",
 }
 MODULES = {  # old module -> new module -> names
-    "data": {"commands.metadata": "task_form", "commands.tasks": "load", "plumbing.run": "AnySource"},
+    "data": {"commands.metadata": "task_form", "commands.tasks": "load subset", "plumbing.run": "AnySource"},
     "train": TRAINING | {
         "commands.evaluate": "check_retention ensure_score",
         "commands.released": "Lesson code_digest foresee learn make_card prepare statistics",
+        "commands.metadata": "AnyRecipe",
+        "commands.tasks": "MIN_BATCH_SIZE MIN_OWN_STEPS MIN_STEPS accept=check_inputs adjust data_now read_task",
         "commands.train": "choose_recipe learn_tasks stream",
         "data": "Example encode",
         "plumbing.adapter_run": "AdapterRun",
@@ -49,8 +51,8 @@ MODULES = {  # old module -> new module -> names
         "commands.evaluate": "PROBE_SIZE ask check_retention ensure_score load_split print_rescored record_score "
         "rescore score",
         "commands.released": "answer_as select",
-        "commands.tasks": "load",
-        "data": "encode subset",
+        "commands.tasks": "load subset",
+        "data": "encode",
         "gpt2": "load_gpt2",
         "plumbing.adapter_run": "AdapterRun",
         "plumbing.corpora": "CannotScore",
@@ -83,6 +85,7 @@ MODULES = {  # old module -> new module -> names
         "plumbing.run": "Run",
         "plumbing.stored": "Card=Metadata",
     },
+    "report": {"plumbing.markup": "markdown"},
     "route": {"commands.released": "DEPTH features statistics"},
     "plumbing.files": {"plumbing.run": "locked"},
     "plumbing.workers": {"plumbing.workers": "my_part=shard team=workers"},

@@ -1,7 +1,8 @@
-"""A pretrained GPT-2's four files: finding them, and reading them."""
+"""A pretrained GPT-2's files: finding them, and reading them."""
 
 import os
 import re
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any
 import tiktoken
 from torch import Tensor
 
-from plumbing.download import Check, check_digest, download
+from plumbing.download import Check, NotThere, check_digest, download
 from plumbing.files import BadFile, read_json, read_tensors, read_text, with_advice
 from plumbing.process import UserError, cache_home
 
@@ -25,12 +26,13 @@ WEIGHTS_SHA256 = {  # other models' weights can only be checked for their form
 SIZES = ("n_layer", "n_head", "n_embd", "n_positions", "vocab_size")
 # Settings that gpt2.py has no code for. Another value would give wrong logits without any error.
 ASSUMED = {
-    "model_type": "gpt2",
-    "activation_function": "gelu_new",
-    "scale_attn_weights": True,
-    "scale_attn_by_inverse_layer_idx": False,
-    "tie_word_embeddings": True,
+    "model_type": ("gpt2",),
+    "activation_function": ("gelu_new", "gelu_pytorch_tanh"),  # two names for one function
+    "scale_attn_weights": (True,),
+    "scale_attn_by_inverse_layer_idx": (False,),
+    "tie_word_embeddings": (True,),
 }
+INDEX = "model.safetensors.index.json"
 # How GPT-2 splits text into words before it merges bytes.
 WORDS = r"""'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"""
 EOS_TEXT = "<|endoftext|>"
@@ -59,18 +61,43 @@ def read_vocabulary(path: Path) -> dict[str, Any]:
     return vocab
 
 
-def read_merges(path: Path) -> list[str]:
+def merged_tokens(path: Path, lines: Iterable[str], unit: str) -> list[str]:
     """The token that each merge makes. Its two parts are bytes, or tokens that earlier merges have made."""
     tokens, merged = set(byte_alphabet()), []
-    for number, line in enumerate(read_text(path).splitlines(), start=1):
+    for number, line in enumerate(lines, start=1):
         if line and not line.startswith("#version"):
             if len(parts := line.split(" ")) != 2 or not tokens.issuperset(parts):
-                raise BadFile(f"{path}, line {number}: expected two tokens to merge")
+                raise BadFile(f"{path}, {unit} {number}: expected two tokens to merge")
             tokens.add("".join(parts))
             merged.append("".join(parts))
     if not merged:
         raise BadFile(f"{path} holds no merges")
     return merged
+
+
+def read_merges(path: Path) -> list[str]:
+    return merged_tokens(path, read_text(path).splitlines(), "line")
+
+
+def read_tokenizer(path: Path) -> tuple[dict[str, Any], list[str]]:
+    """tokenizer.json holds both the vocabulary and the merges, each of which is a line or a pair."""
+    try:
+        bpe = read_json(path)["model"]
+        lines = [merge if isinstance(merge, str) else " ".join(merge) for merge in bpe["merges"]]
+        return dict(bpe["vocab"]), merged_tokens(path, lines, "merge")
+    except (KeyError, TypeError, ValueError):
+        raise BadFile(f"{path} is not a GPT-2's tokenizer") from None
+
+
+def read_index(path: Path) -> list[str]:
+    """The files that the weights are spread over. A name with a folder in it could lead anywhere."""
+    try:
+        names = sorted(set(read_json(path)["weight_map"].values()))
+        if all(re.fullmatch(r"\w[\w.-]*\.safetensors", name) for name in names):
+            return names
+    except (KeyError, TypeError, AttributeError):
+        pass
+    raise BadFile(f"{path} is not a list of the safetensors files beside it")
 
 
 def read_weights(path: Path, sha256: str | None = None) -> dict[str, Tensor]:
@@ -85,6 +112,7 @@ FILES: dict[str, Check] = {
     "merges.txt": read_merges,
     "model.safetensors": read_weights,
 }
+OTHER_FILES: dict[str, Check] = {"tokenizer.json": read_tokenizer, INDEX: read_index}
 
 
 @dataclass(frozen=True)
@@ -97,29 +125,33 @@ class ModelFiles:
         path = self.paths["config.json"]
         with with_advice(self.advice):
             config = read_config(path)
-        for key, value in ASSUMED.items():
-            if config.get(key, value) != value:
-                raise UserError(f"{path} has {key} = {config[key]}. Choose a model with GPT-2's own, {value}.")
+        for key, values in ASSUMED.items():
+            if config.get(key, values[0]) not in values:
+                raise UserError(f"{path} has {key} = {config[key]}. Choose a model with GPT-2's own, {values[0]}.")
         return {key: config[key] for key in (*SIZES, "layer_norm_epsilon") if key in config}
 
     def tokenizer(self) -> tiktoken.Encoding:
-        vocab_path, merges_path, alphabet = (self.paths["vocab.json"], self.paths["merges.txt"], byte_alphabet())
+        path, alphabet = self.paths.get("vocab.json") or self.paths["tokenizer.json"], byte_alphabet()
         with with_advice(self.advice):
-            vocab = read_vocabulary(vocab_path)
-            # tiktoken merges in the order of the token ids, so that has to be merges.txt's order.
-            spellings = [*alphabet, *read_merges(merges_path), EOS_TEXT]
+            if merges_path := self.paths.get("merges.txt"):
+                vocab, merged = read_vocabulary(path), read_merges(merges_path)
+            else:
+                vocab, merged = read_tokenizer(path)
+            # tiktoken merges in the order of the token ids, so that has to be the merges' order.
+            spellings = [*alphabet, *merged, EOS_TEXT]
             if vocab != {spelling: token for token, spelling in enumerate(spellings)}:
-                raise BadFile(f"{vocab_path} and {merges_path} do not make a GPT-2 vocabulary together")
-        if len(vocab) != self.config()["vocab_size"]:
-            raise UserError(f"{vocab_path} does not have the vocab_size in config.json. {self.advice}")
+                raise BadFile(f"{path} and {merges_path or 'its merges'} do not make a GPT-2 vocabulary together")
+        if len(vocab) > self.config()["vocab_size"]:
+            raise UserError(f"{path} has more tokens than the vocab_size in config.json. {self.advice}")
         ranks = {bytes(alphabet[c] for c in spelling): vocab[spelling] for spelling in spellings[:-1]}
         return tiktoken.Encoding("gpt2", pat_str=WORDS, mergeable_ranks=ranks, special_tokens={EOS_TEXT: len(ranks)})
 
     def weights(self, shapes: dict[str, tuple[int, ...]]) -> dict[str, Tensor]:
         """The tensors that `shapes` names, in float32 and laid out for nn.Linear."""
-        path, weights = self.paths["model.safetensors"], {}
+        path, weights = self.paths.get(INDEX) or self.paths["model.safetensors"], {}
         with with_advice(self.advice):
-            stored = read_weights(path, self.sha256)
+            shards = [shard for name, shard in self.paths.items() if name.endswith(".safetensors")]
+            stored = {name: t for shard in shards for name, t in read_weights(shard, self.sha256).items()}
             for name, shape in shapes.items():
                 if name not in stored:
                     raise BadFile(f"{path} has no tensor {name}")
@@ -152,12 +184,39 @@ def is_folder(name_or_folder: str) -> bool:
     return Path(name_or_folder).expanduser().is_dir()
 
 
+def gather(folders: Sequence[Path], fetch: Callable[[str, Path], None], advice: str, sharded: bool) -> dict[str, Path]:
+    """A model's files. One that is in none of the folders is fetched into the first."""
+
+    def place(name: str) -> Path:
+        return next((folder / name for folder in folders if (folder / name).is_file()), folders[0] / name)
+
+    def either(*layouts: Sequence[str]) -> dict[str, Path]:
+        """What is on disk comes first, so that a model needs the network only once."""
+        errors = []
+        for names in sorted(layouts, key=lambda names: not all(place(name).is_file() for name in names)):
+            try:
+                for name in names:
+                    if not place(name).is_file():
+                        fetch(name, place(name))
+                return {name: place(name) for name in names}
+            except NotThere as error:
+                errors.append(error)
+        raise errors[0]
+
+    paths = either(["config.json"]) | either(["vocab.json", "merges.txt"], ["tokenizer.json"])
+    paths |= either(["model.safetensors"], *[[INDEX]] * sharded)
+    with with_advice(advice):
+        return paths | (either(read_index(paths[INDEX])) if INDEX in paths else {})
+
+
 def find(name_or_folder: str) -> ModelFiles:
+    def missing(name: str, path: Path) -> None:
+        needed = "config.json, weights as safetensors, and tokenizer.json or vocab.json with merges.txt"
+        raise NotThere(f"{name_or_folder} has no {name}. A model's folder needs {needed}.")
+
     if is_folder(name_or_folder):
-        paths = {name: Path(name_or_folder).expanduser() / name for name in FILES}
-        if missing := [name for name, path in paths.items() if not path.is_file()]:
-            raise UserError(f"{name_or_folder} has no {missing[0]}. A model's folder needs {', '.join(FILES)}.")
-        return ModelFiles(paths, "Copy the model's files there again.")
+        advice = "Copy the model's files there again."
+        return ModelFiles(gather([Path(name_or_folder).expanduser()], missing, advice, sharded=True), advice)
 
     repository = SHORT_NAMES.get(name_or_folder, name_or_folder)
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repository):
@@ -166,11 +225,18 @@ def find(name_or_folder: str) -> ModelFiles:
             f"one of {', '.join(SHORT_NAMES)}, or a Hugging Face name of the form OWNER/MODEL."
         )
     endpoint = (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
-    own, paths = cache_home() / "models" / repository, {}
-    folders, sha256 = [own, *hub_snapshots(repository)], WEIGHTS_SHA256.get(repository)
-    for name, check in (FILES | {"model.safetensors": partial(read_weights, sha256=sha256)}).items():
-        paths[name] = next((folder / name for folder in folders if (folder / name).is_file()), own / name)
-        if not paths[name].is_file():
-            way_out = "Or set HF_ENDPOINT to a mirror, or give --model a folder with the model's files."
-            download(f"{endpoint}/{repository}/resolve/main/{name}", paths[name], check, way_out)
-    return ModelFiles(paths, f"Delete it, and it will be downloaded again from {endpoint}/{repository}.", sha256)
+    sha256, token = WEIGHTS_SHA256.get(repository), os.environ.get("HF_TOKEN", "").strip()
+
+    def from_hub(name: str, path: Path) -> None:
+        if os.environ.get("HF_HUB_OFFLINE", "").lower() in ("1", "true", "yes", "on"):
+            raise UserError(f"There is no {path}, and HF_HUB_OFFLINE is set. Unset it, or give --model a folder.")
+        check = partial(read_weights, sha256=sha256) if name.endswith(".safetensors") else (FILES | OTHER_FILES)[name]
+        way_out = (
+            "Or set HF_ENDPOINT to a mirror, or HF_TOKEN for a private model, or give --model a folder with its files."
+        )
+        headers = {"Authorization": f"Bearer {token}"} if token else {}
+        download(f"{endpoint}/{repository}/resolve/main/{name}", path, check, way_out, headers)
+
+    folders = [cache_home() / "models" / repository, *hub_snapshots(repository)]
+    advice = f"Delete it, and it will be downloaded again from {endpoint}/{repository}."
+    return ModelFiles(gather(folders, from_hub, advice, sharded=not sha256), advice, sha256)

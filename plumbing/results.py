@@ -1,5 +1,7 @@
 """results.json: what has been measured, when in the stream, and how."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +28,7 @@ class Results(dict[str, Any]):
         ):
             raise UserError(f"{path} has no valid 'routed'. Remove that entry, and evaluate.py --route makes it anew.")
         self.measured_now: set[str] = set()  # by this process
+        self.postponed: int | None = None  # the saves that written_once() has held back
 
     @property
     def routed(self) -> dict[str, Any]:
@@ -43,7 +46,21 @@ class Results(dict[str, Any]):
         self.save()
 
     def save(self) -> None:
-        write_json(self.path, self)
+        if self.postponed is None:
+            write_json(self.path, self)
+        else:
+            self.postponed += 1
+
+    @contextmanager
+    def written_once(self) -> Iterator[None]:
+        """The file grows with the square of the tasks, so a stage cannot afford to write it for each of them."""
+        self.postponed = 0
+        try:
+            yield
+        finally:
+            has_changed, self.postponed = self.postponed, None
+            if has_changed:
+                self.save()
 
     def add_task(self, task: str, card: Metadata) -> None:
         self["tasks"].append(task)
@@ -51,12 +68,14 @@ class Results(dict[str, Any]):
         self["sha256"][task], self["times"][task] = card["sha256"], {}
         if "replay" in card:
             self["replay"][task] = card["replay"]
+        if "design" in card:
+            self.setdefault("design", {})[task] = card["design"]
 
     def remove_task(self, task: str) -> None:
         self["tasks"] = [other for other in self["tasks"] if other != task]
         self["stages"] = [stage for stage in self["stages"] if stage["after"] != task]
         in_stages = [stage[key] for stage in self["stages"] for key in ("scores", "scoring", "retained")]
-        for table in [self[key] for key in PER_TASK] + in_stages:
+        for table in [self[key] for key in PER_TASK] + in_stages + [self.get("design", {})]:
             table.pop(task, None)
         if "routed" in self:  # every task is a candidate for every input, so none of those scores outlives a change
             stages = [stage for stage in self.routed["stages"] if task not in stage["scores"]]

@@ -1,7 +1,8 @@
 """The files that a run stores, in a versioned format that shows damage."""
 
 import json
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -59,12 +60,17 @@ def load_tensors(path: Path, kind: str) -> tuple[dict[str, Tensor], Metadata]:
     return tensors, metadata
 
 
+def same_design(old: Sequence[float], new: Sequence[float]) -> bool:
+    """Another processor or device moves these numbers far less than this, and an edit of the model far more."""
+    return len(old) == len(new) and math.dist(old, new) <= 0.003 * math.hypot(*old)
+
+
 def differences(old: Metadata, new: Metadata, new_is: str = "now") -> str:
     """What a task was trained with, where that is not what is asked for now. Empty if all is the same."""
     found = [
-        f"{key} {json.dumps(old['settings'].get(key))} ({new_is} {json.dumps(value)})"
-        for key, value in new["settings"].items()
-        if old["settings"].get(key) != value
+        f"{key} {json.dumps(old['settings'].get(key))} ({new_is} {json.dumps(new['settings'].get(key))})"
+        for key in new["settings"] | old["settings"]
+        if old["settings"].get(key) != new["settings"].get(key)
     ]
     others = {"trained_on": "other data", "backbone": f"backbone {old['backbone']}"}
     return ", ".join(found + [words for key, words in others.items() if old[key] != new[key]])

@@ -23,6 +23,8 @@ def sealed_off(monkeypatch, tmp_path):
     """No test reads or fills the user's caches, or reaches beyond this machine."""
     for name in ("LIFELONG_DATA", "HF_ENDPOINT", "HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"):
         monkeypatch.delenv(name, raising=False)
+    for name in ("HF_TOKEN", "HF_HUB_OFFLINE"):
+        monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr(download, "RETRY_PAUSES", (0, 0))
     send = requests.adapters.HTTPAdapter.send  # which every request and every redirect goes through
@@ -77,6 +79,7 @@ def real_folder(request, tmp_path_factory):
     """A pretrained model, if it is on this machine already."""
     with pytest.MonkeyPatch.context() as patch:
         reason = f"{request.param} is not on disk: run train.py once with --model {request.param}"
+        patch.delenv("HF_HUB_OFFLINE", raising=False)
         patch.setattr(pretrained, "download", lambda *_: pytest.skip(reason))
         paths = pretrained.find(request.param).paths
     folder = tmp_path_factory.mktemp(request.param)
@@ -151,13 +154,13 @@ def refused(capsys):
     return check
 
 
-@pytest.fixture
-def server():
+def serve():
     """A server on loopback. `files` maps a path to bytes or to a function; `log` lists the requests."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             httpd.log.append(self.path)
+            httpd.tokens.append(self.headers["Authorization"])
             reply = httpd.files.get(self.path)
             if reply is None:
                 self.send_error(404)
@@ -176,7 +179,11 @@ def server():
             pass
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as httpd:
-        httpd.files, httpd.log, httpd.url = {}, [], f"http://127.0.0.1:{httpd.server_port}"
+        httpd.files, httpd.log, httpd.tokens, httpd.url = {}, [], [], f"http://127.0.0.1:{httpd.server_port}"
         threading.Thread(target=httpd.serve_forever, args=(0.01,), daemon=True).start()
         yield httpd
         httpd.shutdown()
+
+
+server = pytest.fixture(serve, name="server")
+other_server = pytest.fixture(serve, name="other_server")

@@ -3,12 +3,12 @@
 import re
 
 import pytest
-from helpers import UNEVEN
+from helpers import UNEVEN, write_tickets
 from torch.utils.flop_counter import FlopCounterMode
 
 import evaluate
 from adapter import Adapters, plugged_in
-from bench import routing
+from bench import confidence, routing
 from bench.compare import useful_flops
 from bench.harness import windows
 from bench.sides import Ours, Peer
@@ -64,3 +64,16 @@ def test_the_routing_benchmark_counts_what_evaluate_does(teach, tiny_folder, cap
     shares = re.findall(r"[\d.]+%", capsys.readouterr().out.split("from \\ to")[1])
     routing.main(["sst", "srl", "--context-only", "--model", str(tiny_folder), "--data-dir", str(SAMPLE_FOLDER)])
     assert len(shares) == 3 and re.findall(r"[\d.]+%", capsys.readouterr().out) == shares
+
+
+def test_auroc_on_pairs_counted_by_hand():
+    assert confidence.auroc([3, 2], [1, 2, 4]) == pytest.approx(100 * (2 + 1.5) / 6)
+
+
+def test_the_confidence_benchmark_asks_with_each_task_left_out(teach, tmp_path, capsys, monkeypatch):
+    run = teach(str(write_tickets(tmp_path / "tickets.csv")), "--parts", 2, "--limit", 99, "--lr", 0.01)
+    routers, ask = [], confidence.ask
+    monkeypatch.setattr(confidence, "ask", lambda run, some: routers.append(run.router.tasks) or ask(run, some))
+    confidence.main([str(run), "sst", "--limit", "9", "--data-dir", str(SAMPLE_FOLDER)])
+    assert routers == [["tickets-1", "tickets-2"]] * 2 + [["tickets-2"]] * 2 + [["tickets-1"]] * 2
+    assert "AUROC, texts of sst: 100.0" in capsys.readouterr().out

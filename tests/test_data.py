@@ -6,8 +6,8 @@ from collections import Counter
 import pytest
 from helpers import CPU
 
-from commands.tasks import load
-from data import Example, answer_limit, batches, detokenize, encode, plan_epoch, subset, tokenize
+from commands.tasks import load, subset
+from data import Example, answer_limit, batches, detokenize, encode, plan_epoch, tokenize
 from evaluate import answer
 from gpt2 import load_gpt2
 from plumbing.corpora import CORPORA, SAMPLE_FOLDER, Source

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import shutil
 import time
 from dataclasses import replace
@@ -66,15 +65,71 @@ def test_a_model_is_downloaded_once_from_hf_endpoint(hub, model):
     assert hub.log == [f"/openai-community/gpt2/resolve/main/{name}" for name in FILES]
 
 
-def test_a_download_removes_what_killed_ones_left_and_spares_a_live_one(hub):
-    folder = cache_home() / "models/some/model"
-    folder.mkdir(parents=True)
-    killed, live = (folder / f".model.safetensors.{process}.partial" for process in ("a", "b"))
-    for path in (killed, live):
-        path.write_bytes(b"the first half")
-    os.utime(killed, (time.time() - 3600,) * 2)
+WEIGHTS = "/some/model/resolve/main/model.safetensors"
+
+
+def in_pieces(content, etag, starts, most=40_000):
+    """A server that knows ranges, and breaks off after `most` bytes."""
+
+    def reply(handler):
+        asked = handler.headers["Range"] if handler.headers["If-Range"] == etag else None
+        starts.append(start := int(asked[6:-1]) if asked else 0)
+        handler.send_response(206 if asked else 200)
+        handler.send_header("Content-Length", str(len(content) - start))
+        handler.send_header("ETag", etag)
+        handler.end_headers()
+        handler.wfile.write(content[start : start + most])
+
+    return reply
+
+
+@pytest.mark.parametrize("changes", [False, True])
+def test_a_broken_download_carries_on_unless_the_file_has_changed(hub, model, changes):
+    content, starts = hub.files[WEIGHTS], []
+    hub.files[WEIGHTS] = in_pieces(content[::-1] if changes else content, '"old"' if changes else '"new"', starts)
+    with pytest.raises(UserError, match="the same command carries on"):
+        load_gpt2("some/model", CPU)
+    hub.files[WEIGHTS] = in_pieces(content, '"new"', starts, most=len(content))
+    assert digest(load_gpt2("some/model", CPU)) == digest(model)
+    assert starts[0] == 0 < starts[1] < starts[2] and (starts[3] == 0 if changes else starts[3] > starts[2])
+    assert not list(cache_home().rglob(".model*"))
+
+
+def test_the_token_goes_to_the_hub_alone(teach, hub, publisher, other_server, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "secret\n")
+    other_server.files["/store"], hub.files[WEIGHTS] = hub.files[WEIGHTS], redirect(f"{other_server.url}/store")
+    teach("sst", "--model", "some/model", data=[])
+    sent = {(path.startswith("/some/model"), token) for path, token in zip(hub.log, hub.tokens, strict=True)}
+    assert sent == {(True, "Bearer secret"), (False, None)} and other_server.tokens == [None]
+
+
+def test_offline_only_what_is_on_disk_is_used(hub, model, monkeypatch):
+    load_gpt2("gpt2", CPU)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert digest(load_gpt2("gpt2", CPU)) == digest(model)
+    with pytest.raises(UserError, match="HF_HUB_OFFLINE"):
+        load_gpt2("some/model", CPU)
+    assert len(hub.log) == len(FILES)
+
+
+def test_a_busy_server_is_left_alone_for_as_long_as_it_asks(hub, monkeypatch):
+    def busy(handler):
+        hub.files[WEIGHTS] = content
+        handler.send_response(429)
+        handler.send_header("Retry-After", "7")
+        handler.end_headers()
+
+    content, hub.files[WEIGHTS], pauses = hub.files[WEIGHTS], busy, []
+    monkeypatch.setattr(time, "sleep", pauses.append)
     load_gpt2("some/model", CPU)
-    assert list(folder.glob(".*")) == [live]
+    assert pauses == [7]
+
+
+def test_an_index_cannot_name_a_file_elsewhere(hub):
+    del hub.files[WEIGHTS]
+    hub.files[f"{WEIGHTS}.index.json"] = json.dumps({"weight_map": {"wte.weight": "../x.safetensors"}}).encode()
+    with pytest.raises(UserError, match="not a list of the safetensors files"):
+        load_gpt2("some/model", CPU)
 
 
 @pytest.mark.parametrize("name", FILES)
@@ -145,7 +200,7 @@ def test_a_config_that_does_not_fit_is_refused(tmp_path, change):
 def test_data_is_downloaded_once(teach, publisher):
     assert results(teach("sst", data=[]))["trained_on"]["sst"]["origin"] == "published"
     teach("sst", data=[], out="second")
-    assert publisher.log == [TRAIN_FILE, "/test_binary_sent.csv"]
+    assert publisher.log == [TRAIN_FILE, "/test_binary_sent.csv", "/dev_binary_sent.csv"]
 
 
 @pytest.mark.parametrize(
@@ -169,7 +224,7 @@ def test_a_failed_download_says_what_where_and_how_else(teach, refused, publishe
     for part in (publisher.url + TRAIN_FILE, str(download_folder() / "sst" / TRAIN_FILE[1:]), "--sample"):
         assert part in message
     assert publisher.log == [TRAIN_FILE] * tries
-    assert not [path for path in tmp_path.rglob("*") if path.is_file()]  # no half file, and no run on other data
+    assert not [path for path in tmp_path.rglob("*") if path.is_file() and path.name[0] != "."]  # no run on other data
 
 
 def test_a_download_outlasts_a_busy_server_and_follows_it_elsewhere(teach, publisher):

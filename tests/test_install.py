@@ -2,8 +2,10 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
+import tarfile
 import zipfile
 from importlib.metadata import PathDistribution, requires
 
@@ -11,6 +13,7 @@ import pytest
 from helpers import ROOT, stored_bytes
 
 wheels = pytest.importorskip("hatchling.builders.wheel", reason="the builder, hatchling, is not installed")
+SdistBuilder = pytest.importorskip("hatchling.builders.sdist").SdistBuilder
 
 
 @pytest.fixture(scope="module")
@@ -43,9 +46,23 @@ def test_the_wheel_has_one_package_with_every_script_and_the_requirements(site):
         if "extra" not in line and not line.replace("-", "_").startswith(brought) and not line.startswith(brought)
     ] + ["pytest>=8"]
     listed = (ROOT / "requirements.txt").read_text(encoding="utf-8").split()
-    assert sorted(map(sorted, needed)) == sorted(
-        map(sorted, listed)
-    )  # the builder puts a line's bounds in its own order
+    assert sorted(needed) == sorted(line.partition(",<")[0] for line in listed)  # a cap would downgrade users' torch
+
+
+def test_the_sdist_takes_no_file_of_a_users_and_builds_the_same_wheel(site, tmp_path):
+    copy = shutil.copytree(ROOT, tmp_path / "copy", ignore=shutil.ignore_patterns(".*", "runs"))
+    for name in ("mine.csv", "mine.py", "sample/mine.csv", "plumbing/mine.json"):
+        (copy / name).touch()
+    [sdist] = SdistBuilder(str(copy)).build(directory=tmp_path)
+    with tarfile.open(sdist) as archive:
+        assert not [name for name in archive.getnames() if "mine" in name]
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)
+        archive.extractall(tmp_path / "source")
+    [source] = (tmp_path / "source").iterdir()
+    [wheel] = wheels.WheelBuilder(str(source)).build(directory=tmp_path, versions=["standard"])
+    with zipfile.ZipFile(wheel) as archive:
+        assert all((site / name).exists() for name in archive.namelist())
+        assert len(archive.namelist()) == sum(p.is_file() and p.suffix != ".pyc" for p in site.rglob("*"))
 
 
 def test_the_command_and_the_import_work_beside_a_users_own_data_py(site, teach, quick, tmp_path):

@@ -34,6 +34,24 @@ def test_tiny_model_matches(tiny_folder):
     check_logits_and_greedy_text(tiny_folder)
 
 
+def test_a_folder_as_transformers_writes_it_is_read_also_from_a_hub(tiny_folder, model, tmp_path, server, monkeypatch):
+    folder = tmp_path / "saved"
+    theirs = transformers.GPT2LMHeadModel.from_pretrained(tiny_folder, activation_function="gelu_pytorch_tanh")
+    theirs.resize_token_embeddings(320, mean_resizing=False)
+    theirs.save_pretrained(folder, max_shard_size="100KB")
+    transformers.AutoTokenizer.from_pretrained(tiny_folder).save_pretrained(folder, legacy_format=False)
+    names = {path.name for path in folder.iterdir()}
+    assert "tokenizer.json" in names and not {"vocab.json", "model.safetensors"} & names
+    server.files |= {f"/some/model/resolve/main/{name}": (folder / name).read_bytes() for name in names}
+    monkeypatch.setenv("HF_ENDPOINT", server.url)
+    for place in (str(folder), "some/model", "some/model"):
+        server.log.clear()
+        ours = load_gpt2(place, CPU)
+        assert_close(ours.state_dict(), model.state_dict(), atol=0, rtol=0)
+        assert ours.tokenizer.encode_batch(TEXTS) == model.tokenizer.encode_batch(TEXTS)
+    assert not server.log  # the second time
+
+
 def test_real_weights_match(real_folder):
     check_logits_and_greedy_text(real_folder)
 

@@ -1,10 +1,11 @@
 """The measures of forgetting, and the tables and plots that are made from runs."""
 
+import csv
 import json
 import sys
 
 import pytest
-from helpers import results
+from helpers import results, write_tickets
 
 import report
 from plumbing.results import finished_results
@@ -13,13 +14,14 @@ from report import backward_transfer, forgetting
 
 @pytest.fixture
 def tables(capsys):
-    """Run report.py, and return each table's rows by its number, each row by its header."""
+    """Run report.py, and return each table's rows by its number, or else its title, each row by its header."""
 
     def run(*words):
         capsys.readouterr()
         report.main([str(word) for word in words])
         found = {}
-        for number, section in enumerate(capsys.readouterr().out.split("### ")[1:], start=1):
+        for section in capsys.readouterr().out.split("### ")[1:]:
+            number = int(section[6]) if section.startswith("Table ") else section.splitlines()[0]
             header, _, *rows = (line[2:-2].split(" | ") for line in section.splitlines() if line.startswith("|"))
             found[number] = [dict(zip(header, row, strict=True)) for row in rows]
         return found
@@ -50,7 +52,7 @@ def test_fine_tuning_shows_forgetting_and_adapters_show_none(teach, study, two_t
         ("", "", "100.00"),
     ]
     assert (rows[2]["Forgetting"], rows[2]["Backward transfer"]) == ("0.00", "0.00")
-    assert [row["Mean"] for row in rows[3:]] == ["82.46", "81.69"]
+    assert [(row["sst"], row["Mean"]) for row in rows[3:]] == [("90.88", ""), ("90.94", "")] and "srl" not in rows[3]
 
 
 def test_stages_that_were_scored_in_different_ways_give_no_measure(teach, tables):
@@ -84,17 +86,43 @@ def test_times_orders_and_parameters(teach, study, tables, tmp_path):
     first, second = found[4][:2]
     assert (first["Order"], second["Order"]) == ("sst, srl, woz", "srl, woz, sst")
     assert first["Digests of the adapters"] == second["Digests of the adapters"]
+    assert [row["Mean"] for row in found[3][3:]] == ["82.46", "81.69"]
     assert found[5][0]["Increase"] == f"{2 * 768 * 10 + 10 + 2 * 768:,}"
     assert report.count_parameters((256, 384))[-1] == (136_265_472, 124_442_880)
     assert report.growth(finished_results(timed)) == [124_442_880] * 2
     assert report.growth(finished_results(tmp_path / "a")) == [124_442_880 + n * 12 * 16_906 for n in (1, 2, 3)]
 
 
+def test_a_stream_of_a_users_own_leads_with_its_stages_and_keeps_its_names_in_every_format(
+    teach, tables, tmp_path, capsys
+):
+    path = write_tickets(tmp_path / "tickets.csv")
+    run = teach(f"_a_={path} b--c={path}")
+    found = tables(run)
+    scores = [f"{results(run)['scores'][task]['em']:.2f}" for task in ("_a_", "b--c")]
+    assert [list(row.values())[1:] for row in next(iter(found.values()))] == [
+        [r"\_a\_", scores[0], ""],
+        ["b--c", *scores],
+    ]
+    assert "paper's " not in str([found[2], found[3]]) and "sst" not in str(found) and 4 not in found and found[5]
+    report.main([str(run), "--format", "csv"])
+    rows = list(csv.reader(capsys.readouterr().out.splitlines()))
+    assert rows[1] == ["Run", "After", "_a_", "b--c"] and rows[3] == ["adapters (limit 12)", "b--c", *scores]
+    report.main([str(run), "--format", "latex"])
+    latex = capsys.readouterr().out
+    assert r"Run & After & \_a\_ & b-{}-c \\" in latex and r"Increase \% \\" in latex
+    assert r"Total, \emph{the paper's} &" in latex and latex.count(r"\begin{") == latex.count(r"\end{") == 10
+
+
+def test_in_csv_a_negative_number_stays_one_and_a_formula_does_not():
+    assert report.FORMATS["csv"]("t", [["-13.81", "=1+1", "*a*"]]) == "t\n-13.81,'=1+1,a\n"
+
+
 def test_plots_are_drawn(teach, study, tables, tmp_path):
     pytest.importorskip("matplotlib", reason="the optional matplotlib is not installed")
     tables(teach("sst woz"), study("sst srl", "--method", "multitask", out="all"), "--plots", tmp_path / "plots")
     pictures = {path.name: path.read_bytes()[:4] for path in (tmp_path / "plots").iterdir()}
-    assert pictures == {"forgetting.png": b"\x89PNG", "parameters.png": b"\x89PNG"}
+    assert pictures == dict.fromkeys(["forgetting.png", "parameters.png", "curves.png"], b"\x89PNG")
 
 
 def test_without_matplotlib_the_tables_still_come(teach, monkeypatch, capsys, tmp_path):
