@@ -4,7 +4,7 @@ import time
 
 from data import Encoded, batches, plan_epoch
 from gpt2 import GPT2
-from plumbing.devices import training_precision
+from plumbing.devices import rounding
 from plumbing.moved import forwarding
 from plumbing.process import clock, say
 from train import Recipe
@@ -12,7 +12,7 @@ from train import Recipe
 __getattr__ = forwarding(__name__)  # names that have moved out of this file
 
 
-@training_precision()
+@rounding()
 def estimate_time(model: GPT2, task: str, examples: list[Encoded], recipe: Recipe, limit: int, passes: float) -> None:
     """Say how long a task will take, from the forward passes of a few steps. A whole step costs `passes` of those."""
     steps, seconds = plan_epoch(examples, recipe.batch_size, recipe.share, seed=0), []

@@ -20,7 +20,7 @@ from adapter import plugged_in
 from data import Example, Task, batches, encode_one, stable_hash, tokenize
 from evaluate import Learnt
 from gpt2 import GPT2, chunks, pack
-from plumbing.devices import tuning
+from plumbing.devices import rounding, tuning
 from plumbing.moved import forwarding
 from plumbing.process import NoRoom
 
@@ -40,6 +40,7 @@ VIEWS: dict[str, Callable[[Example], str]] = {
 
 
 @torch.no_grad()
+@rounding()
 def mean_states(model: GPT2, texts: Sequence[str]) -> Tensor:
     """Each text's mean state at each of the depths, with no adapters plugged in. (texts, depths, C)"""
     # The state at position 0 is huge whatever the token, so EOS takes that place and is left out of the mean.
@@ -134,6 +135,7 @@ def router_log_probs(distances: Tensor) -> Tensor:  # (examples, L) -> (examples
 
 
 @torch.no_grad()
+@rounding()
 def answer_log_probs(model: GPT2, learnt: Learnt, examples: Sequence[Example]) -> Tensor:  # (examples,)
     """How likely a task finds each example's first answer: a label as a whole, and an open answer per token."""
     form, encoded, found = learnt.form, {}, torch.full((len(examples),), -torch.inf, dtype=torch.double)

@@ -16,7 +16,7 @@ from gpt2 import GPT2
 from plumbing.checkpoint import read_checkpoint
 from plumbing.corpora import CORPORA, CannotScore
 from plumbing.curves import Curve, curve_path
-from plumbing.devices import training_precision
+from plumbing.devices import rounding
 from plumbing.files import text_digest, with_advice
 from plumbing.own_tasks import OwnSource
 from plumbing.process import Diverged, NoRoom, UserError, listed, say, warn
@@ -199,7 +199,7 @@ def curve_for(model: GPT2, run: Run, plan: Plan[AnyRecipe]) -> Curve:
         return Curve(curve_path(run.folder, task))
 
     @torch.no_grad()
-    @training_precision()
+    @rounding()
     def dev_loss() -> float:
         losses = [F.cross_entropy(model(batch), y, reduction="none") for batch, y in batches(dev, model.device)]
         return torch.cat(losses).mean().item()

@@ -3,7 +3,7 @@
 import os
 import platform
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,21 +16,23 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.weak import WeakIdKeyDictionary
 
 from plumbing.process import UserError, warn
 
 THIS_THREAD = threading.local()
 LOCKS: WeakKeyDictionary[nn.Module, Any] = WeakKeyDictionary()  # not on the models, which have to be picklable
+FROZEN_COPIES = WeakIdKeyDictionary()  # weight -> its version, and its copy in bfloat16
 
 
 @dataclass
 class Tuning:
-    precision: torch.dtype  # of the blocks' products and of the cache. Weights and logits are always float32
+    precision: torch.dtype  # of the blocks' products and of the cache, by autocast
     batch_cells: int  # a step with a larger grid is computed in parts, which bounds its memory
     cache_tokens: int  # the most tokens that one batch of decoding makes room for
     check_every: int  # steps between looks for finished rows, or for a diverged loss. Each look stalls a GPU
     few_rows: int = 0  # see linear()
-    onednn: bool = False  # see linear() and Linear
+    onednn: bool = False  # see linear() and rounding()
 
 
 class CpuTuning(Tuning):
@@ -95,23 +97,57 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 @contextmanager
-def training_precision() -> Iterator[None]:
-    """Inside, this thread's Linear layers may round to bfloat16."""
-    before, THIS_THREAD.is_training = getattr(THIS_THREAD, "is_training", False), True
+def rounding() -> Iterator[None]:
+    """Inside, a CPU that has bfloat16 multiplies by the weights in it. Not by autocast, which slows its attention."""
+    before, THIS_THREAD.copies = getattr(THIS_THREAD, "copies", None), WeakIdKeyDictionary()
     try:
         yield
     finally:
-        THIS_THREAD.is_training = before
+        THIS_THREAD.copies = before
+
+
+def rounds(weight: Tensor) -> bool:
+    if not suits_onednn(weight):
+        return False
+    if weight.requires_grad:
+        FROZEN_COPIES.pop(weight, None)  # a fused optimiser changes a weight, but not its version
+    return getattr(THIS_THREAD, "copies", None) is not None
+
+
+def is_learning(weight: Tensor) -> bool:
+    return weight.requires_grad and torch.is_grad_enabled()
+
+
+def rounded(weight: Tensor, convert: Callable[[Tensor], Tensor] = Tensor.bfloat16) -> Tensor:
+    """A frozen weight is converted once. One that can learn is converted once in each rounding()."""
+    if is_learning(weight):
+        return convert(weight)
+    copies = THIS_THREAD.copies if weight.requires_grad else FROZEN_COPIES
+    version = weight.data_ptr(), weight.is_inference() or weight._version
+    if copies.get(weight, [None])[0] != version:
+        with torch.inference_mode(False):  # or else training could not use a copy that answering has made
+            copies[weight] = version, convert(weight.detach())
+    return copies[weight][1]
 
 
 class Linear(nn.Linear):
-    """On a CPU that has bfloat16, training multiplies in it. Answers stay exact, whatever batch they are in."""
-
     def forward(self, x: Tensor) -> Tensor:
-        # Not by autocast, which slows the CPU's attention.
-        if suits_onednn(self.weight) and getattr(THIS_THREAD, "is_training", False):
-            return F.linear(x.bfloat16(), self.weight.bfloat16(), self.bias.bfloat16()).float()
+        if rounds(self.weight):
+            return F.linear(x.bfloat16(), rounded(self.weight), self.bias.bfloat16()).to(x.dtype)
         return linear(x, self.weight, self.bias)
+
+    def lower(self, x: Tensor) -> Tensor:
+        """x at the precision of this layer's product, which then also returns that."""
+        return x.bfloat16() if rounds(self.weight) else x
+
+
+def output_layer(x: Tensor, embedding: Tensor, n_tokens: int) -> Tensor:
+    """The logits of the first `n_tokens`. Under rounding() all of a row are shifted alike, which no softmax sees."""
+    if not rounds(embedding) or is_learning(embedding):
+        return linear(x, embedding[:n_tokens])
+    # GPT-2's logits lie near -100, where bfloat16 has steps of 0.5. Without the mean row, they lie near 0.
+    centred = rounded(embedding, lambda rows: (rows - rows.mean(0)).bfloat16())
+    return F.linear(x.bfloat16(), centred[:n_tokens]).float()
 
 
 @contextmanager
