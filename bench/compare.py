@@ -6,6 +6,7 @@ import sys
 import time
 from argparse import Namespace
 from collections.abc import Sequence
+from contextlib import ExitStack
 from importlib.util import find_spec
 from statistics import median
 from typing import Any
@@ -13,11 +14,11 @@ from typing import Any
 import torch
 
 from bench.harness import Apart, Steps, cut, length, parser_for, print_ratios, workload
-from bench.sides import CPU, Ours, Peer, plain_hardware
+from bench.sides import CPU, Ours, Peer, peer_precisions
 from data import batches
 from gpt2 import GPT2, load_gpt2
 from plumbing.adapter_run import AdapterRun
-from plumbing.devices import pick_device, tuning
+from plumbing.devices import hardware, pick_device
 from plumbing.flags import count
 from plumbing.process import UserError, command, say
 
@@ -25,7 +26,8 @@ from plumbing.process import UserError, command, say
 def matmul_rate(device: torch.device) -> float:
     """FLOP/s of the feed-forward network's product on 512 tokens, kept up for 60 calls as training has to keep it."""
     shapes = (512, 3072), (768, 3072), (512, 768)
-    x, weight, out = (torch.randn(shape, dtype=tuning(device).precision, device=device) for shape in shapes)
+    precision = getattr(torch, hardware(device)["precision"])
+    x, weight, out = (torch.randn(shape, dtype=precision, device=device) for shape in shapes)
     torch.mm(x, weight.T, out=out)[0, 0].item()  # which waits for a GPU
     started = time.perf_counter()
     for _ in range(60):
@@ -60,28 +62,35 @@ def race(run: AdapterRun, model: GPT2, task: str, flags: Namespace, device: torc
     at_random = cut(random.Random(0).sample(examples, len(examples)), len(steps[0]))
 
     files = run.model_place(None), run.weights_path(task)
-    # In bfloat16 the two sides round differently, the peer also in its logits, which changes some answers.
-    tolerance, most_changed = (1e-3, 0.0) if tuning(device).precision == torch.float32 else (0.1, 0.25)
-    with Apart(Ours, *files, True, device) as ours, Apart(Peer, *files, device) as peer:
-        # These checks also warm both sides up.
-        sizes = [side.timed("trainable")[0] for side in (ours, peer)]
-        losses = [side.timed("train", steps[:1])[0][0] for side in (ours, peer)]
-        if sizes[0] != sizes[1] or not math.isclose(losses[0], losses[1], rel_tol=tolerance, abs_tol=tolerance / 100):
+    precisions = peer_precisions(device)
+    # In bfloat16 the two sides round differently, which changes some answers.
+    tolerance, most_changed = (1e-3, 0.0) if precisions == ["float32"] else (0.1, 0.1)
+    with Apart(Ours, *files, True, device) as ours, ExitStack() as stack:
+        peers = {name: stack.enter_context(Apart(Peer, *files, device, name)) for name in precisions}
+        # These checks also warm every side up.
+        sizes = [side.timed("trainable")[0] for side in (ours, *peers.values())]
+        losses = [side.timed("train", steps[:1])[0][0] for side in (ours, *peers.values())]
+        if len(set(sizes)) > 1 or not math.isclose(losses[0], losses[1], rel_tol=tolerance, abs_tol=tolerance / 100):
             sys.exit(f"{task}: the two sides differ: parameters {sizes}, loss {losses}")
-        texts = ours.timed("answer", questions)[0]
-        trials = {size: peer.timed("answer", questions, size) for size in flags.peer_batch_sizes}
-        changed = max(sum(a != b for a, b in zip(texts, theirs, strict=True)) for theirs, _ in trials.values())
+        texts, first = ours.timed("answer", questions)[0], flags.peer_batch_sizes[0]
+        answered = {name: peer.timed("answer", questions, first) for name, peer in peers.items()}
+        changed = sum(a != b for a, b in zip(texts, answered["float32"][0], strict=True))
         if changed > most_changed * len(texts):
             sys.exit(f"{task}: the two sides give {changed} different greedy answers")
-        best = min(trials, key=lambda size: trials[size][1])
         say(f"{task}: both sides have the same {sizes[0]:,} parameters, loss and {len(texts) - changed} answers")
 
+        # The peer gets its fastest precision for either job, whatever that does to its results.
+        to_train = min(peers, key=lambda name: peers[name].timed("train", by_length)[1])
+        to_answer = min(peers, key=lambda name: answered[name][1])
+        trials = {size: peers[to_answer].timed("answer", questions, size) for size in flags.peer_batch_sizes[1:]}
+        trials = {first: answered[to_answer]} | trials
+        best = min(trials, key=lambda size: trials[size][1])
         entries: dict[str, tuple[Any, ...]] = {
             "training, ours": (ours, len(examples), "train", steps),
-            "training, peer, by length": (peer, len(examples), "train", by_length),
-            "training, peer, random": (peer, len(examples), "train", at_random),
+            "training, peer, by length": (peers[to_train], len(examples), "train", by_length),
+            "training, peer, random": (peers[to_train], len(examples), "train", at_random),
             "answering, ours": (ours, len(questions), "answer", questions),
-            "answering, peer": (peer, len(questions), "answer", questions, best),
+            "answering, peer": (peers[to_answer], len(questions), "answer", questions, best),
         }
         speeds: dict[str, list[float]] = {name: [] for name in entries}
         rates = []
@@ -89,7 +98,7 @@ def race(run: AdapterRun, model: GPT2, task: str, flags: Namespace, device: torc
             for name, (side, n_examples, *call) in entries.items():
                 rates.append(matmul_rate(device))
                 speeds[name].append(n_examples / side.timed(*call)[1])
-        peaks = ours.peak_gigabytes(), peer.peak_gigabytes()
+        peaks = ours.peak_gigabytes(), max(peers[name].peak_gigabytes() for name in (to_train, to_answer))
 
     print(f"\n{task}: examples/s, median (lowest to highest) of {flags.rounds} rounds")
     for name, values in speeds.items():
@@ -97,6 +106,7 @@ def race(run: AdapterRun, model: GPT2, task: str, flags: Namespace, device: torc
     train, grouped, shuffled, answers, their_answers = map(median, speeds.values())
     flops = useful_flops(model, run.read_metadata(task)["settings"]["widths"], steps) * train / len(examples)
     tried = ", ".join(f"{size}: {len(questions) / seconds:.2f}" for size, (_, seconds) in trials.items())
+    print(f"  the peer is fastest in {to_train} for training, and in {to_answer} for answering")
     print(f"  the peer answers in batches of {best}, the best of one try each ({tried})")
     print(f"  the peer's padding: {padding(by_length):.0%} by length, {padding(at_random):.0%} random")
     print(f"  useful {flops / 1e9:.0f} of {median(rates) / 1e9:.0f} GFLOP/s")
@@ -121,7 +131,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             raise UserError("The peer is not installed. Run: pip install -r requirements-dev.txt")
         run = AdapterRun(flags.run, flags.data_dir)
         run.require()
-        print(plain_hardware(device := pick_device(flags.device)))
+        print(hardware(device := pick_device(flags.device)))
         model = load_gpt2(run.model_place(None), CPU)
         print_ratios({task: race(run, model, task, flags, device) for task in run.learnt()})
 

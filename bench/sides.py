@@ -13,7 +13,7 @@ from data import Encoded, detokenize
 from evaluate import answer
 from gpt2 import load_gpt2
 from plumbing.adapter_run import weights_of
-from plumbing.devices import ON_CPU, attention_kernels, hardware, mixed_precision
+from plumbing.devices import attention_kernels, hardware
 from plumbing.pretrained import find
 from plumbing.process import keep_freed_memory
 from plumbing.stored import load_tensors
@@ -22,8 +22,9 @@ from train import backward
 CPU = torch.device("cpu")
 
 
-def plain_hardware(device: torch.device = CPU) -> dict[str, Any]:
-    return hardware(device) | ({"precision": "float32"} if device == CPU else {})
+def peer_precisions(device: torch.device) -> list[str]:
+    """Mixed is autocast, with the frozen products' weights held in bfloat16."""
+    return ["float32", "mixed", "bfloat16"] if hardware(device)["precision"] == "bfloat16" else ["float32"]
 
 
 class Side(ABC):
@@ -61,7 +62,6 @@ class Ours(Side):
     ) -> None:
         if keep_memory:
             keep_freed_memory()  # as the commands do
-        ON_CPU.onednn = False  # the same products as the peer's, on any processor
         self.model = load_gpt2(model_place, device)
         tensors, self.metadata = load_tensors(adapter_path, "adapter")
         settings = self.metadata["settings"]
@@ -77,7 +77,9 @@ class Ours(Side):
 
 
 class Peer(Side):
-    def __init__(self, model_place: str, adapter_path: Path, device: torch.device = CPU) -> None:
+    def __init__(
+        self, model_place: str, adapter_path: Path, device: torch.device = CPU, precision: str = "float32"
+    ) -> None:
         import adapters
         import transformers
 
@@ -106,14 +108,18 @@ class Peer(Side):
                 if self.metadata["settings"]["normalize"]:
                     theirs.adapter_down.insert(0, nn.LayerNorm(channels, elementwise_affine=False))
         self.device = device
-        self.model.to(device)
+        self.model.to(device, torch.bfloat16 if precision == "bfloat16" else torch.float32)
+        self.autocast = torch.autocast(device.type, torch.bfloat16, enabled=precision == "mixed")
+        for module in self.model.modules() if precision == "mixed" else ():
+            if isinstance(module, transformers.Conv1D) or module is self.model.lm_head:
+                module.bfloat16()
 
     def backward(self, examples: list[Encoded]) -> Tensor:
         tokens = padded([example.prompt + example.answer for example in examples], self.ours.eos, "right")
         labels = padded([[-100] * len(example.prompt) + example.answer for example in examples], -100, "right")
         mask = padded([[1] * len(example.prompt + example.answer) for example in examples], 0, "right")
         tokens, labels, mask = (part.to(self.device, non_blocking=True) for part in (tokens, labels, mask))
-        with mixed_precision(self.device), attention_kernels(self.device, 0.0):  # as ours
+        with self.autocast, attention_kernels(self.device, 0.0):  # as ours
             loss = self.model.train()(input_ids=tokens, attention_mask=mask, labels=labels, use_cache=False).loss
         loss.backward()
         return loss.detach()
@@ -127,7 +133,7 @@ class Peer(Side):
             tokens = padded([prompts[i] for i in rows], eos, "left").to(self.device)
             mask = padded([[1] * len(prompts[i]) for i in rows], 0, "left").to(self.device)
             options = {"max_new_tokens": limit, "do_sample": False, "eos_token_id": eos, "pad_token_id": eos}
-            with mixed_precision(self.device), attention_kernels(self.device, 0.0):
+            with self.autocast, attention_kernels(self.device, 0.0):
                 output = self.model.eval().generate(input_ids=tokens, attention_mask=mask, **options)
             for i, new in zip(rows, output[:, tokens.size(1) :].tolist(), strict=True):
                 answers[i] = detokenize(self.ours, [token for token in new if token != eos])

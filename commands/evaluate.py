@@ -12,8 +12,8 @@ import numpy as np
 from commands.ask import LoadedRun, find_routes, respond
 from commands.metadata import check_designs, read_learnt, read_metrics
 from commands.tasks import load, subset
-from data import Example
-from evaluate import by_label, predict, summarize
+from data import Example, units
+from evaluate import by_label, grade, predict
 from gpt2 import GPT2, load_gpt2
 from plumbing.adapter_run import AdapterRun
 from plumbing.corpora import CannotScore
@@ -73,6 +73,28 @@ def score(
     weakest = weakest_labels(examples, predictions, labels) if labels else ""
     seconds = round(time.monotonic() - started, 1)
     return summary | {"scoring": scoring, "routing": routing, "seconds": seconds, "weakest": weakest}
+
+
+def summarize(
+    examples: Sequence[Example], predictions: Sequence[str], metrics: Sequence[str], labels: Sequence[str] = ()
+) -> dict[str, dict]:
+    """Each metric in percent, with a 95% bootstrap interval that draws related examples together."""
+    marks = np.array([[m == "macro_f1" or mark[m] for m in metrics] for mark in grade(examples, predictions)], float)
+
+    def measure(rows: list[int]) -> np.ndarray:
+        scores = marks[rows].mean(0)
+        if "macro_f1" in metrics:  # a mean over labels, not over examples
+            found = by_label([examples[i] for i in rows], [predictions[i] for i in rows], labels)
+            scores[metrics.index("macro_f1")] = np.mean([f1 for *_, f1 in found.values()])
+        return 100 * scores
+
+    groups, rng = units(examples), np.random.default_rng(0)
+    draws = ([i for unit in rng.integers(len(groups), size=len(groups)) for i in groups[unit]] for _ in range(1000))
+    bounds = np.percentile([measure(rows) for rows in draws], [2.5, 97.5], axis=0)
+    return {
+        "scores": dict(zip(metrics, measure(list(range(len(examples)))).round(4).tolist(), strict=True)),
+        "intervals": dict(zip(metrics, bounds.T.round(2).tolist(), strict=True)),
+    }
 
 
 def percent(marks: Iterable[bool]) -> float:

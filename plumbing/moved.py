@@ -49,7 +49,7 @@ MODULES = {  # old module -> new module -> names
     "evaluate": {
         "adapter": "restore",
         "commands.evaluate": "PROBE_SIZE ask check_retention ensure_score load_split print_rescored record_score "
-        "rescore score",
+        "rescore score summarize",
         "commands.released": "answer_as select",
         "commands.tasks": "load subset",
         "data": "encode",

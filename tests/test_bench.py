@@ -32,6 +32,9 @@ def test_both_sides_have_the_same_parameters_losses_and_answers(teach, tiny_fold
     assert ours.trainable() == peer.trainable()
     assert ours.train(steps) == pytest.approx(peer.train(steps), abs=1e-4)
     assert ours.answer(examples) == peer.answer(examples, batch_size=4)
+    for precision in ("mixed", "bfloat16"):
+        rounded = Peer(str(tiny_folder), path, precision=precision).train(steps)
+        assert rounded != peer.train(steps) and rounded == pytest.approx(peer.train(steps), rel=0.05)
 
 
 def test_useful_flops_are_what_torch_counts_in_the_linear_layers(model, examples):
@@ -71,7 +74,8 @@ def test_auroc_on_pairs_counted_by_hand():
 
 
 def test_the_confidence_benchmark_asks_with_each_task_left_out(teach, tmp_path, capsys, monkeypatch):
-    run = teach(str(write_tickets(tmp_path / "tickets.csv")), "--parts", 2, "--limit", 99, "--lr", 0.01)
+    path = write_tickets(tmp_path / "tickets.csv")
+    run = teach(f"tickets={path},{path}", "--parts", 2, "--limit", 99, "--lr", 0.01)
     routers, ask = [], confidence.ask
     monkeypatch.setattr(confidence, "ask", lambda run, some: routers.append(run.router.tasks) or ask(run, some))
     confidence.main([str(run), "sst", "--limit", "9", "--data-dir", str(SAMPLE_FOLDER)])

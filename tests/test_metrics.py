@@ -4,9 +4,10 @@ import random
 
 import pytest
 
+from commands.evaluate import summarize
 from commands.tasks import load
 from data import Example
-from evaluate import by_label, grade, nf1, parse_turn, summarize
+from evaluate import by_label, grade, nf1, parse_turn
 
 DIALOGUE = ("joint_goal", "request", "turn_goal", "dialogue_average")
 

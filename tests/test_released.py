@@ -3,6 +3,7 @@
 import dataclasses
 import io
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -120,7 +121,8 @@ def test_both_methods_and_recipes_give_the_first_releases_tensors_and_prediction
         f"{script}.main({[*flags, '--out', str(tmp_path / f'old{n}')]})\n"
         for n, (script, *flags) in enumerate(commands)
     )
-    subprocess.run([sys.executable, "-c", program], cwd=first_release, check=True, capture_output=True)
+    plain = os.environ | {"LIFELONG_PLAIN_CPU": "1"}  # as this process is
+    subprocess.run([sys.executable, "-c", program], cwd=first_release, env=plain, check=True, capture_output=True)
     for n, (script, *flags) in enumerate(commands):
         {"train": train, "lamol": lamol}[script].main([*flags, "--out", str(tmp_path / f"new{n}")])
         assert outcome(tmp_path / f"new{n}") == outcome(tmp_path / f"old{n}")

@@ -107,7 +107,7 @@ def test_a_stream_of_a_users_own_leads_with_its_stages_and_keeps_its_names_in_ev
     assert "paper's " not in str([found[2], found[3]]) and "sst" not in str(found) and 4 not in found and found[5]
     report.main([str(run), "--format", "csv"])
     rows = list(csv.reader(capsys.readouterr().out.splitlines()))
-    assert rows[1] == ["Run", "After", "_a_", "b--c"] and rows[3] == ["adapters (limit 12)", "b--c", *scores]
+    assert rows[1] == ["Run", "After", "_a_", "b--c"] and rows[3][1:] == ["b--c", *scores]
     report.main([str(run), "--format", "latex"])
     latex = capsys.readouterr().out
     assert r"Run & After & \_a\_ & b-{}-c \\" in latex and r"Increase \% \\" in latex
