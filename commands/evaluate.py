@@ -20,7 +20,7 @@ from plumbing.corpora import CannotScore
 from plumbing.devices import pick_device
 from plumbing.flags import command_line, evaluate_flags
 from plumbing.model_run import existing_run
-from plumbing.process import UserError, command, listed, warn
+from plumbing.process import UserError, command, listed, release_freed_memory, warn
 from plumbing.results import Score
 from plumbing.run import Run
 from plumbing.table import routed_line, routing_table, score_line, score_table
@@ -67,6 +67,7 @@ def score(
     else:
         predictions = ask(model, run, [task] * len(examples), examples, top_k)
     run.save_predictions(task, split, top_k, map(asdict, examples), predictions, routing)
+    release_freed_memory()
     if labels:  # the commonest in training comes first
         scoring["majority"] = percent(labels[0] in example.answers for example in examples)
     summary = summarize(examples, predictions, read_metrics(run.metadata[task]), labels)

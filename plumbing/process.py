@@ -137,14 +137,16 @@ def command() -> Iterator[None]:
 def keep_freed_memory() -> None:
     """By default glibc hands large tensors back to the system, and each step pays to fault them in again."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, most_mapped_blocks = -1, -4  # from malloc.h
+        trim_threshold, mmap_threshold, most_mapped_blocks = -1, -3, -4  # from malloc.h
         libc = ctypes.CDLL(None)
         libc.mallopt(trim_threshold, 1 << 30)
-        libc.mallopt(most_mapped_blocks, 0)
+        # But not decoding's cache: small blocks settle in its hole, so that each batch would need a new one.
+        if not libc.mallopt(mmap_threshold, 160 << 20):  # which older versions of glibc refuse
+            libc.mallopt(most_mapped_blocks, 0)
 
 
 def release_freed_memory() -> None:
-    """What training has freed is in pieces too small for decoding's cache, which would otherwise come on top."""
+    """What training or scoring has freed is in pieces that the other cannot use, and would come on top of its own."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 
