@@ -1,9 +1,9 @@
 """Find an input's task, which the paper has to be told.
 
 When a task is learnt, we note where its inputs lie among the frozen backbone's features: a mean for each label, and
-the covariance around those means. A task with open answers counts as one label. A new input is nearest to some labels
-by Mahalanobis distance (Wang et al. 2023, "EPI"), and their own adapters decide between them. That needs no stored
-examples and no training, and it does not depend on the order of the tasks.
+the covariance around those means. A task with open answers counts as one label. A new input goes to the nearest by
+Mahalanobis distance (Wang et al. 2023, "EPI"), and between like labels their own adapters help to decide. That needs
+no stored examples and no training, and it does not depend on the order of the tasks.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -31,7 +31,8 @@ N_TOKENS, N_TEXTS, N_PER_LABEL = 64, 500, 200  # to read of a text, and to measu
 TO_SPHERE = 0.01  # how far the covariance is shrunk, since so few texts cannot fix one of 2,304 x 2,304
 SHRINKAGE = 0.1  # the same, where a task has only one mean at one depth: see unpack()
 N_CANDIDATES = 3  # the labels that the adapters decide between
-SHARPNESS = 50  # a label's odds fall as this power of its squared distance. It weighs the router against the adapters
+ANGLE_WEIGHT = 300  # of a label's cosine, against its log probability under its adapters
+SHARPNESS = 50  # for the confidence: a label's odds fall as this power of its squared distance
 # A question says much about the task, but a user need not give one. So a task has statistics for either case.
 VIEWS: dict[str, Callable[[Example], str]] = {
     "context": lambda example: example.context,
@@ -93,6 +94,7 @@ class Router:
         self.model, self.tasks, self.context_only = model, sorted(by_task), context_only
         self.mark = "route-context" if context_only else "route"  # its name, for what it has routed
         self.labels = [(task, int(label)) for task in self.tasks for label in by_task[task].get("labels", [-1])]
+        self.is_closed = torch.tensor([place >= 0 for _, place in self.labels])
         C, is_whole = model.config.n_embd, all("labels" in stored for stored in by_task.values())
         self.used: slice = slice(None) if is_whole else slice(C, 2 * C)  # the features that every task has
         shrinkage = TO_SPHERE if is_whole else SHRINKAGE
@@ -110,15 +112,25 @@ class Router:
             self.whiteners[view] = torch.linalg.solve_triangular(root, identity, upper=False).T
             self.means[view] = torch.cat(means).double() @ self.whiteners[view]  # (L, F), over all tasks' labels
 
-    def distances(self, examples: Sequence[Example]) -> Tensor:  # (examples, L)
+    def measure(self, examples: Sequence[Example]) -> tuple[Tensor, Tensor]:  # each (examples, L)
+        """The distance to each label's mean, and the cosine of the angle to it, seen from the closed labels' centre.
+
+        A new text lies less far out than those that made a mean, so among like labels the distance favours the
+        central ones. The angle does not.
+        """
         views = ["context" if self.context_only or not e.question else "question_and_context" for e in examples]
         texts = [VIEWS[view](example) for view, example in zip(views, examples, strict=True)]
         x = mean_states(self.model, texts).flatten(1)[:, self.used].double()
-        distances = x.new_empty(len(x), len(self.labels))
+        distances, cosines = x.new_empty(2, len(x), len(self.labels))
         for view in set(views):
             rows = [row for row in range(len(x)) if views[row] == view]
-            distances[rows] = torch.cdist(x[rows] @ self.whiteners[view], self.means[view])
-        return distances
+            points, means = x[rows] @ self.whiteners[view], self.means[view]
+            distances[rows], centre = torch.cdist(points, means), means[self.is_closed].mean(0)
+            cosines[rows] = F.normalize(points - centre) @ F.normalize(means - centre).T
+        return distances, cosines.masked_fill(~self.is_closed, -torch.inf)
+
+    def distances(self, examples: Sequence[Example]) -> Tensor:
+        return self.measure(examples)[0]
 
     def __call__(self, examples: Sequence[Example]) -> list[tuple[str, float]]:
         """By the router alone: each example's nearest task, and the distance to it."""
@@ -167,13 +179,14 @@ def decide(router: Router, learnt: Callable[[str], Learnt], examples: Sequence[E
         task, place = router.labels[column]
         return learnt(task).form.labels[place] if place >= 0 else None
 
-    distances = router.distances(examples)
-    priors, candidates = router_log_probs(distances).topk(min(N_CANDIDATES, len(router.labels)))  # (examples, 3)
-    is_closed = torch.tensor([place >= 0 for _, place in router.labels])[candidates]
-    best, chosen = torch.full_like(priors[:, 0], -torch.inf), candidates[:, 0].clone()
-    for prior, columns, closed in zip(priors.T, candidates.T, is_closed.T, strict=True):
+    distances, cosines = router.measure(examples)
+    priors, candidates = (ANGLE_WEIGHT * cosines).topk(min(N_CANDIDATES, len(router.labels)))  # (examples, 3)
+    is_closed = router.is_closed[distances.argmin(1)]  # or else an open task is nearest, and answers
+    first = torch.where(is_closed, candidates[:, 0], distances.argmin(1))
+    best, chosen = torch.full_like(priors[:, 0], -torch.inf), first.clone()
+    for prior, columns in zip(priors.T, candidates.T, strict=True):
         # An adapter can only lower a score, so a label whose prior is not above the best so far need not be tried.
-        worth_trying = (is_closed[:, 0] & closed & (prior > best)).nonzero()[:, 0].tolist()
+        worth_trying = (is_closed & (prior > best)).nonzero()[:, 0].tolist()
         for task in router.tasks:
             if rows := [row for row in worth_trying if router.labels[columns[row]][0] == task]:
                 asked = [replace(examples[row], answers=(label_of(int(columns[row])) or "",)) for row in rows]
@@ -181,8 +194,8 @@ def decide(router: Router, learnt: Callable[[str], Learnt], examples: Sequence[E
                 chosen[rows] = torch.where(scores > best[rows], columns[rows], chosen[rows])
                 best[rows] = torch.maximum(scores, best[rows])
     return [
-        Choice(router.labels[column][0], label_of(column), float(row[column]), label_of(int(row.argmin())))
-        for column, row in zip(chosen.tolist(), distances, strict=True)
+        Choice(router.labels[column][0], label_of(column), float(row[column]), label_of(alone))
+        for column, alone, row in zip(chosen.tolist(), first.tolist(), distances, strict=True)
     ]
 
 

@@ -74,8 +74,8 @@ def test_auroc_on_pairs_counted_by_hand():
 
 
 def test_the_confidence_benchmark_asks_with_each_task_left_out(teach, tmp_path, capsys, monkeypatch):
-    path = write_tickets(tmp_path / "tickets.csv")
-    run = teach(f"tickets={path},{path}", "--parts", 2, "--limit", 99, "--lr", 0.01)
+    files = ",".join(str(write_tickets(tmp_path / f"{split}.csv")) for split in ("train", "test"))
+    run = teach(f"tickets={files}", "--parts", 2, "--limit", 99, "--lr", 0.01)
     routers, ask = [], confidence.ask
     monkeypatch.setattr(confidence, "ask", lambda run, some: routers.append(run.router.tasks) or ask(run, some))
     confidence.main([str(run), "sst", "--limit", "9", "--data-dir", str(SAMPLE_FOLDER)])

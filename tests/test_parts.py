@@ -64,7 +64,7 @@ def test_several_tasks_are_each_cut_and_what_cannot_be_is_refused(teach, refused
     assert "srl has open answers" in refused(teach, "srl", "--parts", 2, out="other")
 
 
-def test_the_distance_is_to_a_labels_mean_by_the_covariance_within_labels(model, monkeypatch):
+def test_distance_and_angle_are_to_a_labels_mean_by_the_covariance_within_labels(model, monkeypatch):
     monkeypatch.setattr(route, "N_PER_LABEL", 40)
     texts = {label: [f"{sign}{number * 7919}" for number in range(40)] for label, sign in SIGNS.items()}
     task = Task("t", [Example(text, "", (label,)) for label in texts for text in texts[label]], tuple("abcde"))
@@ -82,12 +82,16 @@ def test_the_distance_is_to_a_labels_mean_by_the_covariance_within_labels(model,
     assert [task.labels[place] for _, place in router.labels] == list(texts)
     expected = [float(gap @ inverse @ gap) ** 0.5 for gap in gaps]
     assert router.distances([Example("#?1", "", ())])[0].tolist() == pytest.approx(expected, rel=1e-3)
+    centre = torch.stack([rows.mean(0) for rows in x]).mean(0)
+    point, *means = (rows.mean(0) - centre for rows in (route.mean_states(model, ["#?1"]).flatten(1), *x))
+    expected = [float(point @ inverse @ m / (point @ inverse @ point * (m @ inverse @ m)).sqrt()) for m in means]
+    assert router.measure([Example("#?1", "", ())])[1][0].tolist() == pytest.approx(expected, abs=1e-3)
     monkeypatch.setattr(route, "N_PER_LABEL", 1)
     assert not route.route_statistics(model, task)["context.triangle"].any()
 
 
 def test_skipping_hopeless_labels_decides_as_trying_all_three_does(teach, signs, monkeypatch):
-    monkeypatch.setattr(route, "SHARPNESS", 3)  # so that the adapters often overrule the router
+    monkeypatch.setattr(route, "ANGLE_WEIGHT", 3)  # so that the adapters often overrule the router
     loaded = api.load_run(teach(signs, "--parts", 2, "--lr", 0.02), device="cpu")
     router, signs = loaded.router, list(SIGNS.values())
     examples = [Example(f"{a} {b}", "", ()) for a in signs for b in signs]
@@ -104,7 +108,7 @@ def test_skipping_hopeless_labels_decides_as_trying_all_three_does(teach, signs,
         return max(scores, key=scores.get)
 
     choices = route.decide(router, loaded.learnt, examples)
-    assert [c.label for c in choices] == list(map(plain, examples, route.router_log_probs(router.distances(examples))))
+    assert [c.label for c in choices] == list(map(plain, examples, 3 * router.measure(examples)[1]))
     assert any(choice.label != choice.nearest_label for choice in choices)
 
 
