@@ -132,9 +132,16 @@ class Router:
     def distances(self, examples: Sequence[Example]) -> Tensor:
         return self.measure(examples)[0]
 
+    def likeliest(self, distances: Tensor, cosines: Tensor) -> Tensor:  # (examples,)
+        """An open task if it is nearest, and otherwise the closed label at the smallest angle."""
+        nearest = distances.argmin(1)
+        return torch.where(self.is_closed[nearest], cosines.argmax(1), nearest)
+
     def __call__(self, examples: Sequence[Example]) -> list[tuple[str, float]]:
-        """By the router alone: each example's nearest task, and the distance to it."""
-        return [(self.labels[int(row.argmin())][0], float(row.min())) for row in self.distances(examples)]
+        """By the router alone: each example's task, and the distance to it."""
+        distances, cosines = self.measure(examples)
+        columns = self.likeliest(distances, cosines).tolist()
+        return [(self.labels[column][0], float(row[column])) for column, row in zip(columns, distances, strict=True)]
 
 
 def router_log_probs(distances: Tensor) -> Tensor:  # (examples, L) -> (examples, L)
@@ -181,12 +188,11 @@ def decide(router: Router, learnt: Callable[[str], Learnt], examples: Sequence[E
 
     distances, cosines = router.measure(examples)
     priors, candidates = (ANGLE_WEIGHT * cosines).topk(min(N_CANDIDATES, len(router.labels)))  # (examples, 3)
-    is_closed = router.is_closed[distances.argmin(1)]  # or else an open task is nearest, and answers
-    first = torch.where(is_closed, candidates[:, 0], distances.argmin(1))
+    first = router.likeliest(distances, cosines)
     best, chosen = torch.full_like(priors[:, 0], -torch.inf), first.clone()
     for prior, columns in zip(priors.T, candidates.T, strict=True):
         # An adapter can only lower a score, so a label whose prior is not above the best so far need not be tried.
-        worth_trying = (is_closed & (prior > best)).nonzero()[:, 0].tolist()
+        worth_trying = (router.is_closed[first] & (prior > best)).nonzero()[:, 0].tolist()
         for task in router.tasks:
             if rows := [row for row in worth_trying if router.labels[columns[row]][0] == task]:
                 asked = [replace(examples[row], answers=(label_of(int(columns[row])) or "",)) for row in rows]

@@ -33,7 +33,8 @@ def check_digest(sha256: str, path: Path) -> None:
 def fetch_rest(session: requests.Session, url: str, partial: Path, name: str) -> bool:
     """Add what `partial` lacks, or start again if the server's file has changed. Returns whether the body was whole."""
     start, version = partial.stat().st_size if partial.exists() else 0, partial.with_suffix(".etag")
-    rest = {"Range": f"bytes={start}-", "If-Range": version.read_bytes() or None} if start and version.exists() else {}
+    rest = {"Range": f"bytes={start}-".encode(), "If-Range": version.read_bytes()} if start and version.exists() else {}
+    rest = {header: value for header, value in rest.items() if value}  # a server may have given no version
     with session.get(url, headers=rest, stream=True, timeout=TIMEOUT_SECONDS) as response:
         if response.status_code == 416:  # nothing comes after that byte, so the check has to decide
             return True

@@ -21,6 +21,7 @@ TRAINING = {  # what both train.py and lamol.py offered
     "plumbing.workers": "my_part=shard team=workers",
 }
 MODULES = {  # old module -> new module -> names
+    "gpt2": {"plumbing.devices": "linear"},
     "data": {"commands.metadata": "task_form", "commands.tasks": "load subset", "plumbing.run": "AnySource"},
     "train": TRAINING | {
         "commands.evaluate": "check_retention ensure_score",

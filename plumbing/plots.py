@@ -92,7 +92,7 @@ def draw(
         draw_losses(figures.setdefault("curves.png", Figure(layout="constrained")), losses)
     for name, figure in figures.items():
         lines = {line.get_label(): line for panel in figure.axes for line in panel.get_legend_handles_labels()[0]}
-        figure.legend(lines.values(), lines.keys(), loc="outside lower center", frameon=False)
+        figure.legend(lines.values(), [str(label) for label in lines], loc="outside lower center", frameon=False)
         with atomic(folder / name) as file:
             figure.savefig(file, format="png", dpi=110)
         say(f"Drew {folder / name}")

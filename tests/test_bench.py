@@ -76,8 +76,17 @@ def test_auroc_on_pairs_counted_by_hand():
 def test_the_confidence_benchmark_asks_with_each_task_left_out(teach, tmp_path, capsys, monkeypatch):
     files = ",".join(str(write_tickets(tmp_path / f"{split}.csv")) for split in ("train", "test"))
     run = teach(f"tickets={files}", "--parts", 2, "--limit", 99, "--lr", 0.01)
-    routers, ask = [], confidence.ask
-    monkeypatch.setattr(confidence, "ask", lambda run, some: routers.append(run.router.tasks) or ask(run, some))
+    routers, values, ask = [], [], confidence.ask
+
+    def recorded(loaded, examples):
+        routers.append(loaded.router.tasks)
+        answered = ask(loaded, examples)
+        values.append([value for value, _ in answered])
+        return answered
+
+    monkeypatch.setattr(confidence, "ask", recorded)
     confidence.main([str(run), "sst", "--limit", "9", "--data-dir", str(SAMPLE_FOLDER)])
     assert routers == [["tickets-1", "tickets-2"]] * 2 + [["tickets-2"]] * 2 + [["tickets-1"]] * 2
-    assert "AUROC, texts of sst: 100.0" in capsys.readouterr().out
+    printed = re.findall(r"AUROC, (?:texts|each).*: ([\d.]+)", capsys.readouterr().out)
+    areas = [confidence.auroc(*values[first : first + 2]) for first in (0, 2, 4)]
+    assert printed == [f"{areas[0]:.1f}", f"{(areas[1] + areas[2]) / 2:.1f}"]
