@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -22,7 +22,7 @@ from plumbing.process import UserError, warn
 
 THIS_THREAD = threading.local()
 LOCKS: WeakKeyDictionary[nn.Module, Any] = WeakKeyDictionary()  # not on the models, which have to be picklable
-FROZEN_COPIES = WeakIdKeyDictionary()  # weight -> its version, and its copy in bfloat16
+FROZEN_COPIES = WeakIdKeyDictionary()  # weight -> conversion -> the weight's version, and its copy in bfloat16
 
 
 @dataclass
@@ -118,36 +118,75 @@ def is_learning(weight: Tensor) -> bool:
     return weight.requires_grad and torch.is_grad_enabled()
 
 
-def rounded(weight: Tensor, convert: Callable[[Tensor], Tensor] = Tensor.bfloat16) -> Tensor:
+def rounded(weight: Tensor, convert: Callable[[Tensor], Tensor]) -> Tensor:
     """A frozen weight is converted once. One that can learn is converted once in each rounding()."""
-    if is_learning(weight):
-        return convert(weight)
     copies = THIS_THREAD.copies if weight.requires_grad else FROZEN_COPIES
-    version = weight.data_ptr(), weight.is_inference() or weight._version
-    if copies.get(weight, [None])[0] != version:
+    made, version = copies.setdefault(weight, {}), (weight.data_ptr(), weight.is_inference() or weight._version)
+    if made.get(convert, [None])[0] != version:
         with torch.inference_mode(False):  # or else training could not use a copy that answering has made
-            copies[weight] = version, convert(weight.detach())
-    return copies[weight][1]
+            made[convert] = version, convert(weight.detach())
+    return made[convert][1]
+
+
+@cache
+def can_pack() -> bool:
+    """torch's own compiler packs weights with these operators. They are private, so a later torch may lack them."""
+    names = ("_is_mkldnn_bf16_supported", "_reorder_linear_weight", "_linear_pointwise")
+    return all(hasattr(torch.ops.mkldnn, name) for name in names) and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+def packed(weight: Tensor) -> Tensor:
+    """In bfloat16, and in the order that oneDNN's kernels read. Otherwise every product makes such a copy."""
+    rows = weight.bfloat16().contiguous()
+    return torch.ops.mkldnn._reorder_linear_weight(rows, 256) if can_pack() else rows
+
+
+def packed_transpose(weight: Tensor) -> Tensor:
+    return packed(weight.bfloat16().T)
+
+
+def packed_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if weight.is_mkldnn:
+        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return F.linear(x, weight, bias)
+
+
+class FixedProduct(torch.autograd.Function):
+    """F.linear where only x needs a gradient. That is one more product, with the weight's transpose."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        ctx.weight = weight
+        return packed_linear(x, rounded(weight, packed), bias)
+
+    @staticmethod
+    def backward(ctx: Any, above: Tensor) -> tuple[Tensor, None, None]:
+        return packed_linear(above, rounded(ctx.weight, packed_transpose)), None, None
 
 
 class Linear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
-        if rounds(self.weight):
-            return F.linear(x.bfloat16(), rounded(self.weight), self.bias.bfloat16()).to(x.dtype)
-        return linear(x, self.weight, self.bias)
+        if not rounds(self.weight):
+            return linear(x, self.weight, self.bias)
+        if is_learning(self.weight) or is_learning(self.bias):
+            return F.linear(x.bfloat16(), self.weight.bfloat16(), self.bias.bfloat16()).to(x.dtype)
+        return FixedProduct.apply(x.bfloat16(), self.weight, self.bias.bfloat16()).to(x.dtype)
 
     def lower(self, x: Tensor) -> Tensor:
         """x at the precision of this layer's product, which then also returns that."""
         return x.bfloat16() if rounds(self.weight) else x
 
 
+def centred(embedding: Tensor) -> Tensor:
+    """GPT-2's logits lie near -100, where bfloat16 has steps of 0.5. Without the mean row, they lie near 0."""
+    return torch.sub(embedding, embedding.mean(0), out=torch.empty_like(embedding, dtype=torch.bfloat16))
+
+
 def output_layer(x: Tensor, embedding: Tensor, n_tokens: int) -> Tensor:
     """The logits of the first `n_tokens`. Under rounding() all of a row are shifted alike, which no softmax sees."""
     if not rounds(embedding) or is_learning(embedding):
         return linear(x, embedding[:n_tokens])
-    # GPT-2's logits lie near -100, where bfloat16 has steps of 0.5. Without the mean row, they lie near 0.
-    centred = rounded(embedding, lambda rows: (rows - rows.mean(0)).bfloat16())
-    return F.linear(x.bfloat16(), centred[:n_tokens]).float()
+    return F.linear(x.bfloat16(), rounded(embedding, centred)[:n_tokens]).float()
 
 
 @contextmanager
