@@ -6,7 +6,7 @@ Mahalanobis distance (Wang et al. 2023, "EPI"), and between like labels their ow
 no stored examples and no training, and it does not depend on the order of the tasks.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
@@ -32,7 +32,8 @@ TO_SPHERE = 0.01  # how far the covariance is shrunk, since so few texts cannot 
 SHRINKAGE = 0.1  # the same, where a task has only one mean at one depth: see unpack()
 N_CANDIDATES = 3  # the labels that the adapters decide between
 ANGLE_WEIGHT = 300  # of a label's cosine, against its log probability under its adapters
-SHARPNESS = 50  # for the confidence: a label's odds fall as this power of its squared distance
+SHARPNESS = 5  # for the confidence: a label's odds fall as this power of its squared distance
+OFF_SPAN = 0.01  # and in that distance, this is the weight of the directions in which no two labels differ
 # A question says much about the task, but a user need not give one. So a task has statistics for either case.
 VIEWS: dict[str, Callable[[Example], str]] = {
     "context": lambda example: example.context,
@@ -112,25 +113,26 @@ class Router:
             self.whiteners[view] = torch.linalg.solve_triangular(root, identity, upper=False).T
             self.means[view] = torch.cat(means).double() @ self.whiteners[view]  # (L, F), over all tasks' labels
 
+    def whitened(self, examples: Sequence[Example]) -> Iterator[tuple[list[int], Tensor, Tensor]]:
+        """For each view: the rows of its examples, their features (rows, F), and the labels' means (L, F)."""
+        views = ["context" if self.context_only or not e.question else "question_and_context" for e in examples]
+        texts = [VIEWS[view](example) for view, example in zip(views, examples, strict=True)]
+        x = mean_states(self.model, texts).flatten(1)[:, self.used].double()
+        for view in set(views):
+            rows = [row for row in range(len(x)) if views[row] == view]
+            yield rows, x[rows] @ self.whiteners[view], self.means[view]
+
     def measure(self, examples: Sequence[Example]) -> tuple[Tensor, Tensor]:  # each (examples, L)
         """The distance to each label's mean, and the cosine of the angle to it, seen from the closed labels' centre.
 
         A new text lies less far out than those that made a mean, so among like labels the distance favours the
         central ones. The angle does not.
         """
-        views = ["context" if self.context_only or not e.question else "question_and_context" for e in examples]
-        texts = [VIEWS[view](example) for view, example in zip(views, examples, strict=True)]
-        x = mean_states(self.model, texts).flatten(1)[:, self.used].double()
-        distances, cosines = x.new_empty(2, len(x), len(self.labels))
-        for view in set(views):
-            rows = [row for row in range(len(x)) if views[row] == view]
-            points, means = x[rows] @ self.whiteners[view], self.means[view]
+        distances, cosines = torch.empty(2, len(examples), len(self.labels), dtype=torch.double)
+        for rows, points, means in self.whitened(examples):
             distances[rows], centre = torch.cdist(points, means), means[self.is_closed].mean(0)
             cosines[rows] = F.normalize(points - centre) @ F.normalize(means - centre).T
         return distances, cosines.masked_fill(~self.is_closed, -torch.inf)
-
-    def distances(self, examples: Sequence[Example]) -> Tensor:
-        return self.measure(examples)[0]
 
     def likeliest(self, distances: Tensor, cosines: Tensor) -> Tensor:  # (examples,)
         """An open task if it is nearest, and otherwise the closed label at the smallest angle."""
@@ -143,14 +145,19 @@ class Router:
         columns = self.likeliest(distances, cosines).tolist()
         return [(self.labels[column][0], float(row[column])) for column, row in zip(columns, distances, strict=True)]
 
+    def log_probs(self, examples: Sequence[Example]) -> Tensor:  # (examples, L)
+        """Only ratios of distances count, so an input that is no nearer to one label than to most has no favourite.
 
-def router_log_probs(distances: Tensor) -> Tensor:  # (examples, L) -> (examples, L)
-    """Only ratios of distances count, so an input that is far from every label has no favourite.
-
-    "None of these" is one more candidate, at the mean squared distance, and takes its share of the probability.
-    """
-    squares = distances.square().clamp(min=1e-12)
-    return (-SHARPNESS * torch.cat([squares, squares.mean(1, keepdim=True)], 1).log()).log_softmax(1)[:, :-1]
+        Most of a distance is the text's wording, which lies off the span of the means and is the same for every label.
+        "None of these" is one more candidate, at half the mean squared distance.
+        """
+        squares = torch.empty(len(examples), len(self.labels), dtype=torch.double)
+        for rows, points, means in self.whitened(examples):
+            span = torch.linalg.qr((means[1:] - means[0]).T).Q  # (F, L - 1)
+            within, whole = torch.cdist(points @ span, means @ span), torch.cdist(points, means)
+            squares[rows] = torch.lerp(within.square(), whole.square(), OFF_SPAN).clamp(min=1e-12)
+        candidates = torch.cat([squares, squares.mean(1, keepdim=True) / 2], 1)
+        return (-SHARPNESS * candidates.log()).log_softmax(1)[:, :-1]
 
 
 @torch.no_grad()
@@ -208,9 +215,9 @@ def decide(router: Router, learnt: Callable[[str], Learnt], examples: Sequence[E
 def confidences(model: GPT2, router: Router | None, learnt: Learnt, answered: Sequence[Example]) -> list[float]:
     """The probability that the router gives to each answer's label, times that which the model gives to the answer."""
     log_probs = answer_log_probs(model, learnt, answered)
-    if router:
+    if router and len(router.labels) > 1:  # a ratio needs two
         own = {place: column for column, (task, place) in enumerate(router.labels) if task == learnt.name}
-        for row, prior in enumerate(router_log_probs(router.distances(answered))):
+        for row, prior in enumerate(router.log_probs(answered)):
             place = learnt.form.labels.index(answered[row].answers[0]) if learnt.form.labels else -1
             log_probs[row] += prior[own[place]] if place in own else prior[list(own.values())].min()  # it has no mean
     return log_probs.exp().tolist()

@@ -81,11 +81,17 @@ def test_distance_and_angle_are_to_a_labels_mean_by_the_covariance_within_labels
     router = route.Router(model, {"t": stored})
     assert [task.labels[place] for _, place in router.labels] == list(texts)
     expected = [float(gap @ inverse @ gap) ** 0.5 for gap in gaps]
-    assert router.distances([Example("#?1", "", ())])[0].tolist() == pytest.approx(expected, rel=1e-3)
+    assert router.measure([Example("#?1", "", ())])[0][0].tolist() == pytest.approx(expected, rel=1e-3)
     centre = torch.stack([rows.mean(0) for rows in x]).mean(0)
     point, *means = (rows.mean(0) - centre for rows in (route.mean_states(model, ["#?1"]).flatten(1), *x))
     expected = [float(point @ inverse @ m / (point @ inverse @ point * (m @ inverse @ m)).sqrt()) for m in means]
     assert router.measure([Example("#?1", "", ())])[1][0].tolist() == pytest.approx(expected, abs=1e-3)
+    sides = torch.stack(means[1:], 1)
+    on_span = sides @ torch.linalg.solve(sides.T @ inverse @ sides, sides.T @ inverse @ point)
+    off_span = (point - on_span) @ inverse @ (point - on_span)
+    squares = torch.stack([(on_span - m) @ inverse @ (on_span - m) + 0.01 * off_span for m in means])
+    expected = squares**-5 / ((squares**-5).sum() + (squares.mean() / 2) ** -5)
+    assert router.log_probs([Example("#?1", "", ())])[0].tolist() == pytest.approx(expected.log().tolist(), abs=0.01)
     monkeypatch.setattr(route, "N_PER_LABEL", 1)
     assert not route.route_statistics(model, task)["context.triangle"].any()
 
@@ -171,6 +177,14 @@ def test_confidence_is_low_for_an_input_of_no_task(teach, signs, tmp_path, capsy
         None,
     ]
     assert rows[0]["input_confidence"] == "mine"
+
+
+def test_a_lone_open_task_has_the_confidence_of_its_answer_alone(teach):
+    loaded, answered = api.load_run(teach("srl"), device="cpu"), [Example("It rained.", "what rained?", ("It",))]
+    found = [
+        route.confidences(loaded.model, router, loaded.learnt("srl"), answered) for router in (loaded.router, None)
+    ]
+    assert found[0] == found[1] and 0 < found[0][0] < 1
 
 
 def test_a_baseline_and_open_answers_have_a_confidence_too(study, teach):
