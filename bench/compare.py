@@ -74,16 +74,17 @@ def race(run: AdapterRun, model: GPT2, task: str, flags: Namespace, device: torc
             sys.exit(f"{task}: the two sides differ: parameters {sizes}, loss {losses}")
         texts, first = ours.timed("answer", questions)[0], flags.peer_batch_sizes[0]
         answered = {name: peer.timed("answer", questions, first) for name, peer in peers.items()}
-        changed = sum(a != b for a, b in zip(texts, answered["float32"][0], strict=True))
-        if changed > most_changed * len(texts):
-            sys.exit(f"{task}: the two sides give {changed} different greedy answers")
-        say(f"{task}: both sides have the same {sizes[0]:,} parameters, loss and {len(texts) - changed} answers")
 
         # The peer gets its fastest precision for either job, whatever that does to its results.
         to_train = min(peers, key=lambda name: peers[name].timed("train", by_length)[1])
         to_answer = min(peers, key=lambda name: answered[name][1])
         trials = {size: peers[to_answer].timed("answer", questions, size) for size in flags.peer_batch_sizes[1:]}
         trials = {first: answered[to_answer]} | trials
+        exact = trials.values() if to_answer == "float32" else [answered["float32"]]
+        changed = max(sum(a != b for a, b in zip(texts, theirs, strict=True)) for theirs, _ in exact)
+        if changed > most_changed * len(texts):
+            sys.exit(f"{task}: the two sides give {changed} different greedy answers")
+        say(f"{task}: both sides have the same {sizes[0]:,} parameters, loss and {len(texts) - changed} answers")
         best = min(trials, key=lambda size: trials[size][1])
         entries: dict[str, tuple[Any, ...]] = {
             "training, ours": (ours, len(examples), "train", steps),
