@@ -12,11 +12,10 @@ from torch import Tensor
 from plumbing.curves import Curve
 from plumbing.files import with_advice
 from plumbing.moved import forward_members
-from plumbing.process import Diverged, UserError, deferred_stop, release_freed_memory, say
+from plumbing.process import Diverged, UserError, deferred_stop, say
 from plumbing.stored import Metadata, differences, load_tensors, save_tensors
 
 EVERY_SECONDS = 120
-RELEASE_EVERY = 16  # steps. No two have the same shapes, so the holes that they leave in the heap add up
 
 
 def weights(optimizer: torch.optim.Optimizer) -> list[Tensor]:
@@ -93,8 +92,6 @@ class Checkpoint:
             for step in range(first, n_steps):
                 yield step
                 self.curve.add(step + 1, n_steps, optimizer.param_groups[0]["lr"], self.loss)
-                if (step + 1) % RELEASE_EVERY == 0:
-                    release_freed_memory()
                 if stopping or self.is_due():
                     self.save(optimizer, step + 1)
                     if stopping:
