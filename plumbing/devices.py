@@ -172,9 +172,23 @@ class Linear(nn.Linear):
             return F.linear(x.bfloat16(), self.weight.bfloat16(), self.bias.bfloat16()).to(x.dtype)
         return FixedProduct.apply(x.bfloat16(), self.weight, self.bias.bfloat16()).to(x.dtype)
 
-    def lower(self, x: Tensor) -> Tensor:
-        """x at the precision of this layer's product, which then also returns that."""
-        return x.bfloat16() if rounds(self.weight) else x
+
+def lowered(x: Tensor, module: nn.Module) -> Tensor:
+    """x at the precision of a module's products, which then stay in it. Unless a user has put other layers there."""
+    return x.bfloat16() if all(type(layer) is Linear and rounds(layer.weight) for layer in module.children()) else x
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float) -> Tensor:
+    """F.scaled_dot_product_attention, causal if there is no mask. In bfloat16 a CPU is faster without that kernel."""
+    if q.dtype != torch.bfloat16 or not tuning(q.device).onednn:
+        with attention_kernels(q.device, dropout):
+            return F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=mask is None)
+    S, D = q.shape[2:]
+    if S > 512:  # the kernel keeps no (S, S) weights for the backward pass
+        return attention(q.float(), k.float(), v.float(), mask, dropout).bfloat16()
+    visible = torch.ones(S, S, dtype=torch.bool).tril() if mask is None else mask
+    scores = torch.add(torch.where(visible, 0, -torch.inf).bfloat16(), q @ k.contiguous().mT, alpha=D**-0.5)
+    return F.dropout(scores.softmax(3), dropout) @ v
 
 
 def centred(embedding: Tensor) -> Tensor:
@@ -207,7 +221,8 @@ def pick_device(name: str | None) -> torch.device:
     wanted = name or ("cuda" if torch.cuda.is_available() else "cpu")
     try:  # a card counts as available even if this build of torch has no kernels for it
         device = torch.device(wanted)
-        F.gelu(torch.ones(2, 2, device=device) @ torch.ones(2, 2, device=device)).sum().item()
+        ones = torch.ones(2, 2, device=device)
+        F.silu(ones @ ones).sum().item()  # not GELU, which would start oneDNN before CpuTuning has bounded its cache
     except (RuntimeError, AssertionError, ImportError) as error:
         reason = str(error).strip().splitlines()[0][:100]
         if name:
