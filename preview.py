@@ -4,9 +4,9 @@ import time
 
 from data import Encoded, batches, plan_epoch
 from gpt2 import GPT2
-from plumbing.devices import rounding
 from plumbing.moved import forwarding
 from plumbing.process import clock, say
+from plumbing.products import rounding
 from train import Recipe
 
 __getattr__ = forwarding(__name__)  # names that have moved out of this file

@@ -20,9 +20,10 @@ from adapter import plugged_in
 from data import Example, Task, batches, encode_one, stable_hash, tokenize
 from evaluate import Learnt
 from gpt2 import GPT2, chunks, pack
-from plumbing.devices import rounding, tuning
+from plumbing.devices import tuning
 from plumbing.moved import forwarding
 from plumbing.process import NoRoom
+from plumbing.products import rounding
 
 __getattr__ = forwarding(__name__)  # names that have moved out of this file
 

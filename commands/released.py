@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from adapter import Adapters, plugged_in
@@ -19,7 +20,7 @@ from commands.tasks import own_settings, task_of, wanted_metadata
 from commands.train import choose_recipe, plan_task
 from data import Encoded, Example, Form, stable_hash
 from evaluate import answer
-from gpt2 import GPT2
+from gpt2 import GPT2, Cache
 from lamol import Earlier, LamolRecipe, draw_examples, encode_replay, fit_all, write_examples
 from plumbing.adapter_run import AdapterRun
 from plumbing.checkpoint import Checkpoint
@@ -49,6 +50,32 @@ def code_digest(definition: type) -> str:
 
 def foresee(model: GPT2, card: Metadata, examples: list[Encoded], passes: float) -> None:
     estimate_time(model, card["task"], examples, read_recipe(card, Recipe), card["answer_limit"], passes)
+
+
+# From gpt2.py, for a program that runs the blocks itself, or looks into the cache
+
+
+def columns_filled(cache: Cache) -> int:
+    return max(cache.lengths.tolist(), default=0) if cache.has_prompts else 0
+
+
+def columns_visible(cache: Cache) -> Tensor:
+    return torch.arange(cache.width, device=cache.lengths.device) <= cache.lengths.view(-1, 1, 1, 1)
+
+
+def replace_layers(cache: Cache, store: Tensor) -> None:
+    cache.layers = list(store)
+
+
+def joined_layers(cache: Cache) -> Tensor:
+    """The layers become views of the one tensor, so that what is written to it counts."""
+    replace_layers(cache, store := torch.stack(cache.layers))
+    return store
+
+
+cache_filled = property(columns_filled, lambda cache, columns: cache.advance())  # after the blocks: filled += S
+cache_store = property(joined_layers, replace_layers)
+cache_visible = property(columns_visible)
 
 
 # From route.py

@@ -16,10 +16,10 @@ from gpt2 import GPT2
 from plumbing.checkpoint import read_checkpoint
 from plumbing.corpora import CORPORA, CannotScore
 from plumbing.curves import Curve, curve_path
-from plumbing.devices import rounding
 from plumbing.files import text_digest, with_advice
 from plumbing.own_tasks import OwnSource
 from plumbing.process import Diverged, NoRoom, UserError, listed, say, warn
+from plumbing.products import rounding
 from plumbing.run import AnySource, Run
 from plumbing.stored import Metadata, differences
 from plumbing.task_names import same_name

@@ -21,7 +21,8 @@ TRAINING = {  # what both train.py and lamol.py offered
     "plumbing.workers": "my_part=shard team=workers",
 }
 MODULES = {  # old module -> new module -> names
-    "gpt2": {"plumbing.devices": "linear"},
+    "gpt2": {"plumbing.products": "linear"},
+    "plumbing.devices": {"plumbing.products": "Linear linear suits_onednn"},
     "data": {"commands.metadata": "task_form", "commands.tasks": "load subset", "plumbing.run": "AnySource"},
     "train": TRAINING | {
         "commands.evaluate": "check_retention ensure_score",
@@ -91,7 +92,8 @@ MODULES = {  # old module -> new module -> names
     "plumbing.files": {"plumbing.run": "locked"},
     "plumbing.workers": {"plumbing.workers": "my_part=shard team=workers"},
 }  # fmt: skip
-MEMBERS = {  # class -> old name -> its new one, or that of a function in commands/released.py
+MEMBERS = {  # class -> old name -> its new one, or that of a function or property in commands/released.py
+    "Cache": {name: f"released.cache_{name}" for name in ("filled", "store", "visible")},
     "Checkpoint": {"card": "metadata"},
     "ModelRun": {"stored_cards": "stored_metadata"},
     "Run": {"cards": "metadata", "read_card": "read_metadata", "take_stock": "reconcile"}
@@ -121,14 +123,20 @@ class OldMember:
     def __init__(self, new_name: str) -> None:
         self.new_name = new_name
 
-    def __get__(self, instance: Any, owner: type) -> Any:
+    def stand_in(self) -> Any:
         module, _, name = self.new_name.rpartition(".")
-        if module:
-            return getattr(import_module(f"{PACKAGE}commands.{module}"), name).__get__(instance, owner)
-        return getattr(owner, name, self) if instance is None else getattr(instance, name)
+        return module and getattr(import_module(f"{PACKAGE}commands.{module}"), name)
+
+    def __get__(self, instance: Any, owner: type) -> Any:
+        if stand_in := self.stand_in():
+            return stand_in.__get__(instance, owner)
+        return getattr(owner, self.new_name, self) if instance is None else getattr(instance, self.new_name)
 
     def __set__(self, instance: Any, value: Any) -> None:
-        setattr(instance, self.new_name, value)
+        if isinstance(stand_in := self.stand_in(), property):
+            stand_in.__set__(instance, value)
+        else:
+            setattr(instance, self.new_name, value)
 
 
 def forward_members(owner: type) -> None:

@@ -137,12 +137,10 @@ def command() -> Iterator[None]:
 def keep_freed_memory() -> None:
     """By default glibc hands large tensors back to the system, and each step pays to fault them in again."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold, most_mapped_blocks = -1, -3, -4  # from malloc.h
+        trim_threshold, most_mapped_blocks = -1, -4  # from malloc.h
         libc = ctypes.CDLL(None)
         libc.mallopt(trim_threshold, 1 << 30)
-        # But not decoding's cache: small blocks settle in its hole, so that each batch would need a new one.
-        if not libc.mallopt(mmap_threshold, 160 << 20):  # which older versions of glibc refuse
-            libc.mallopt(most_mapped_blocks, 0)
+        libc.mallopt(most_mapped_blocks, 0)
 
 
 def release_freed_memory() -> None:

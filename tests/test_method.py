@@ -35,7 +35,7 @@ def test_the_guides_script_writes_no_file_and_loads_no_run_folder(tiny_folder, t
     (folder := tmp_path / "empty").mkdir()
     *answers, modules = subprocess.check_output([sys.executable, "-c", program], cwd=folder, text=True).splitlines()
     assert [line.split()[0] for line in answers] == ["mood", "city"] and not list(tmp_path.glob("*/*"))
-    basics = "devices download files moved pretrained process workers"
+    basics = "devices download files moved pretrained process products workers"
     assert sorted(modules.split()) == [f"plumbing.{name}" for name in basics.split()]
 
 

@@ -127,3 +127,28 @@ def test_both_methods_and_recipes_give_the_first_releases_tensors_and_prediction
         {"train": train, "lamol": lamol}[script].main([*flags, "--out", str(tmp_path / f"new{n}")])
         assert outcome(tmp_path / f"new{n}") == outcome(tmp_path / f"old{n}")
         assert results(tmp_path / f"new{n}")["settings"] == results(tmp_path / f"old{n}")["settings"]
+
+
+OWN_DECODER = """
+import sys, torch
+from gpt2 import Batch, Cache, load_gpt2, pack
+model, lengths, each = load_gpt2(sys.argv[1], torch.device("cpu")), torch.tensor([3, 3]), torch.arange(2)
+batch, cache = pack([[1, 2, 3], [4, 5, 6]], [1, 1], model.device), Cache(model.config, lengths, 3, 4)
+seen = [cache.filled]
+for step in range(3):
+    x = model.wte(batch.tokens) + model.wpe(batch.positions)
+    for block in model.h:
+        x = block(x, batch, cache, 0.0)
+    cache.filled += batch.grid.size(1)
+    cache.store[0, 1, :, :, 0] = 0  # blank out a value
+    seen += [*cache.store.shape, *cache.visible.shape]
+    seen += [cache.store[..., : cache.filled, :].norm().item(), x.norm().item()]
+    batch = Batch(torch.tensor([9, 8]), lengths + step, each[:, None], each, each)
+print(seen)
+"""
+
+
+def test_a_program_that_runs_the_blocks_and_edits_the_cache_sees_the_same(first_release, tiny_folder):
+    command = [sys.executable, "-c", OWN_DECODER, tiny_folder]
+    old, new = (json.loads(subprocess.check_output(command, cwd=tree)) for tree in (first_release, ROOT))
+    assert new == pytest.approx(old, rel=1e-4)
