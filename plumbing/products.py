@@ -1,4 +1,4 @@
-"""Faster ways to the model's matrix products, above all on a CPU with bfloat16. Each stands for one plain call."""
+"""Cheaper ways to the model's products and loss, above all on a CPU with bfloat16. Each stands for a plain call."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -122,7 +122,8 @@ def gelu_of(layer: nn.Module, x: Tensor) -> Tensor:
 
 def lowered(x: Tensor, module: nn.Module) -> Tensor:
     """x at the precision of a module's products, which then stay in it. Unless a user has put other layers there."""
-    return x.bfloat16() if all(type(layer) is Linear and rounds(layer.weight) for layer in module.children()) else x
+    layers = [layer for layer in module.children() if type(layer) not in (nn.LayerNorm, nn.Identity)]
+    return x.bfloat16() if layers and all(type(layer) is Linear and rounds(layer.weight) for layer in layers) else x
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float) -> Tensor:
@@ -148,3 +149,26 @@ def output_layer(x: Tensor, embedding: Tensor, n_tokens: int) -> Tensor:
     if not rounds(embedding) or is_learning(embedding):
         return linear(x, embedding[:n_tokens])
     return F.linear(x.bfloat16(), rounded(embedding, centred)[:n_tokens]).float()
+
+
+class CrossEntropyInPlace(torch.autograd.Function):
+    """The gradient is the softmax less 1 at the target. torch holds three (N, V) tensors for that, and this one."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, targets: Tensor) -> Tensor:
+        ctx.save_for_backward(log_probs := logits.log_softmax(1), targets)
+        return F.nll_loss(log_probs, targets, reduction="sum")
+
+    @staticmethod
+    def backward(ctx: Any, above: Tensor) -> tuple[Tensor, None]:
+        log_probs, targets = ctx.saved_tensors
+        gradient = log_probs.exp_()
+        gradient[torch.arange(len(targets)), targets] -= 1
+        return gradient.mul_(above), None
+
+
+def summed_cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    """It rounds in another way than torch's, so only where the products are rounded anyway."""
+    if tuning(logits.device).onednn:
+        return CrossEntropyInPlace.apply(logits, targets)
+    return F.cross_entropy(logits, targets, reduction="sum")
