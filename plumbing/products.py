@@ -56,10 +56,12 @@ def rounded(weight: Tensor, convert: Callable[[Tensor], Tensor]) -> Tensor:
     """A frozen weight is converted once. One that can learn is converted once in each rounding()."""
     copies = THIS_THREAD.copies if weight.requires_grad else FROZEN_COPIES
     made, version = copies.setdefault(weight, {}), (weight.data_ptr(), weight.is_inference() or weight._version)
-    if made.get(convert, [None])[0] != version:
+    made_from, copy = made.get(convert, (None, None))
+    if made_from != version:
         with torch.inference_mode(False):  # or else training could not use a copy that answering has made
-            made[convert] = version, convert(weight.detach())
-    return made[convert][1]
+            copy = convert(weight.detach())
+        made[convert] = version, copy
+    return copy
 
 
 @cache
@@ -77,6 +79,12 @@ def packed(weight: Tensor) -> Tensor:
 
 def packed_transpose(weight: Tensor) -> Tensor:
     return packed(weight.bfloat16().T)
+
+
+def forget_transposes() -> None:
+    """Only training needs them, and they are quick to make again."""
+    for made in list(FROZEN_COPIES.data.values()):  # all at once, since another thread may add to them
+        made.pop(packed_transpose, None)
 
 
 def packed_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

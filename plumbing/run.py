@@ -19,6 +19,7 @@ from plumbing.moved import forward_members
 from plumbing.own_tasks import OwnSource
 from plumbing.pretrained import is_folder
 from plumbing.process import UserError, release_freed_memory, say
+from plumbing.products import forget_transposes
 from plumbing.results import Results
 from plumbing.stored import Metadata, differences, read_record
 
@@ -214,6 +215,7 @@ class Run(ABC):
             self.memory["trained"].append(task)
         self.results.save()
         self.save_memory()
+        forget_transposes()
         release_freed_memory()
 
     def save_memory(self) -> None:
