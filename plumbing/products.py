@@ -176,7 +176,7 @@ class CrossEntropyInPlace(torch.autograd.Function):
 
 
 def summed_cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
-    """It rounds in another way than torch's, so only where the products are rounded anyway."""
-    if tuning(logits.device).onednn:
+    """It rounds in another way than torch's, so only on a CPU that rounds anyway, and where it saves memory."""
+    if tuning(logits.device).onednn and logits.size(1) >= 10_000:
         return CrossEntropyInPlace.apply(logits, targets)
     return F.cross_entropy(logits, targets, reduction="sum")
