@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 import torch.nn.functional as F
@@ -109,7 +109,7 @@ class FixedProduct(torch.autograd.Function):
 class Linear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
         weight, bias = self.weight, self.bias
-        if not rounds(weight):
+        if bias is None or not rounds(weight):  # GPT-2 and the adapters have no layer without a bias
             return linear(x, weight, bias)
         if is_learning(weight, bias):
             return F.linear(x.bfloat16(), weight.bfloat16(), bias.bfloat16()).to(x.dtype)
@@ -118,9 +118,13 @@ class Linear(nn.Linear):
         return packed_linear(x.bfloat16(), rounded(weight, packed), bias.bfloat16()).to(x.dtype)
 
 
+def is_rounded(layer: nn.Module) -> TypeGuard[Linear]:
+    return type(layer) is Linear and layer.bias is not None and rounds(layer.weight)
+
+
 def gelu_of(layer: nn.Module, x: Tensor) -> Tensor:
     """GELU of layer(x). Where no gradient and no hook needs layer(x) itself, oneDNN does both in one pass."""
-    if type(layer) is Linear and x.dtype == torch.bfloat16 and rounds(layer.weight) and can_pack():
+    if x.dtype == torch.bfloat16 and is_rounded(layer) and can_pack():
         is_watched = layer._forward_hooks or layer._forward_pre_hooks
         if not is_watched and not is_learning(x, layer.weight, layer.bias):
             weight, bias = rounded(layer.weight, packed), layer.bias.bfloat16()
@@ -131,7 +135,7 @@ def gelu_of(layer: nn.Module, x: Tensor) -> Tensor:
 def lowered(x: Tensor, module: nn.Module) -> Tensor:
     """x at the precision of a module's products, which then stay in it. Unless a user has put other layers there."""
     layers = [layer for layer in module.children() if type(layer) not in (nn.LayerNorm, nn.Identity)]
-    return x.bfloat16() if layers and all(type(layer) is Linear and rounds(layer.weight) for layer in layers) else x
+    return x.bfloat16() if layers and all(map(is_rounded, layers)) else x
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float) -> Tensor:
