@@ -2,10 +2,12 @@
 
 adapters/ and lamol/ have learnt sst, woz and tickets.csv on a toy backbone, and were stopped in the first step of srl.
 In 67300be/, that commit has learnt sst, srl and woz with each method, once to the end and once stopped in srl.
+In b4f24e3/, that commit has run the COMMANDS below. A folder whose name says so was stopped in its second task.
 """
 
 import random
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -99,3 +101,74 @@ def test_a_finished_run_of_the_release_reports_with_its_metric_named_and_can_gai
     capsys.readouterr()
     report.main([str(run)])
     assert "(nf1)" not in capsys.readouterr().out
+
+
+TICKETS = "tickets=tickets.csv"
+COMMANDS = {
+    "finished": (train, f"--tasks sst srl {TICKETS} --widths 2 3"),
+    "parts": (train, f"--tasks {TICKETS},tickets-test.csv --parts 2 --widths 2 3"),
+    "lamol-finished": (lamol, "--tasks sst srl --real --gamma 0.5"),
+    "redo-stopped": (train, "--tasks sst woz --widths 2 3 --redo sst woz"),
+}
+UNBROKEN = {"stopped": "finished", "parts-stopped": "parts", "lamol-stopped": "lamol-finished"}
+COMMANDS |= {stopped: COMMANDS[finished] for stopped, finished in UNBROKEN.items()}
+
+
+@pytest.fixture
+def again(tmp_path, monkeypatch):
+    """Repeat the command that wrote one of b4f24e3's folders, or with other `tasks`, add those to it."""
+    write_backbone(cache_home() / "models/toy/backbone")
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/format1/b4f24e3", tmp_path / "b4f24e3"))
+    for name in ("tickets.csv", "tickets-test.csv"):
+        shutil.copy(ROOT / "tests/format1" / name, name)
+
+    def run(name, tasks=None):
+        script, words = COMMANDS[name]
+        words = f"--tasks {tasks}" if tasks else words
+        script.main([*words.split(), "--out", name, "--model", "toy/backbone", *FLAGS, "--epochs", "2", "--lr", "0.01"])
+        return Path(name)
+
+    return run
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_a_run_of_b4f24e3_answers_and_reports_as_it_was_stored(again, capsys, name):
+    before, loaded = results(run := Path(name)), api.load_run(name, device="cpu")
+    assert sorted(loaded.tasks) == sorted(before["tasks"])
+    for path in run.glob("predictions/*"):
+        task, _, mark = path.stem.partition("+")
+        rows = read_json_lines(path)
+        replies = api.answer(loaded, rows, None if mark == "route" else task)
+        assert [reply[:2] for reply in replies] == [(row["prediction"], row.get("task", task)) for row in rows]
+    report.main([name])
+    out, err = capsys.readouterr()
+    assert all(f"| {next(iter(scores.values())):.2f} (" in out for scores in before["scores"].values()) and not err
+
+
+@pytest.mark.parametrize("name", UNBROKEN.values())
+def test_a_finished_run_of_b4f24e3_is_left_as_it_is_and_takes_one_more_task(again, capsys, name):
+    before, files = results(run := Path(name)), stored_bytes(Path(name))
+    assert results(again(name)) == before and stored_bytes(run) == files
+    assert capsys.readouterr().out.count("already learnt, so skipped\n") == len(before["tasks"])
+    after = results(again(name, "woz"))
+    assert list(after["scores"]) == [*before["tasks"], "woz"] and after["stages"][:-1] == before["stages"]
+    assert all(before[key].items() <= after[key].items() for key in ("settings", "sha256", "trained_on", "hardware"))
+    assert capsys.readouterr().out.count("is retained") == (0 if "lamol" in name else len(before["tasks"]))
+
+
+@pytest.mark.parametrize("name", UNBROKEN)
+def test_a_stopped_run_of_b4f24e3_ends_as_its_unbroken_one_did_and_takes_one_more_task(again, capsys, name):
+    [stopped] = (path.stem for path in Path(name).glob("checkpoints/*"))
+    run, unbroken = again(name), Path(UNBROKEN[name])
+    assert f"{stopped}: resuming after step" in capsys.readouterr().err
+    file = "model.safetensors" if "lamol" in name else f"adapters/{stopped}.safetensors"
+    found, expected = (weights_of(read_tensors(folder / file)[0]) for folder in (run, unbroken))
+    assert torch.cat([(found[key] - t).abs().flatten() for key, t in expected.items()]).quantile(0.95) < 1e-4
+    assert all(results(run)[key] == results(unbroken)[key] for key in ("tasks", "settings", "trained_on", "replay"))
+    assert list(results(again(name, "woz"))["scores"]) == [*results(unbroken)["tasks"], "woz"]
+
+
+def test_a_stopped_redo_of_b4f24e3_does_not_start_over(again, capsys):
+    again("redo-stopped")
+    said = capsys.readouterr().err
+    assert "sst: training" not in said and "woz: resuming after step 1" in said
