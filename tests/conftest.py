@@ -17,6 +17,9 @@ from plumbing import download, pretrained
 from plumbing.corpora import SAMPLE_FOLDER, Source
 from plumbing.devices import ON_CPU
 
+# Comparisons are in float32 on every processor, also in the processes that tests start.
+os.environ["LIFELONG_PLAIN_CPU"] = "1"
+
 
 @pytest.fixture(autouse=True)
 def sealed_off(monkeypatch, tmp_path):
