@@ -5,18 +5,60 @@ run = load_run("runs/mine")
 answer(run, ["My card has not come."])   # [Reply(prediction="card_arrival", task="tickets", distance=21.4)]
 """
 
+import secrets
+from collections.abc import Iterable, Mapping, Sequence
+from numbers import Integral
 from pathlib import Path
 
-from ask import answer, load_run
-from commands.ask import LoadedRun
-from commands.train import learn_tasks
-from plumbing.flags import as_words, train_flags
-from plumbing.inputs import Reply
-from plumbing.process import UserError
+from app.commands.answering import LoadedRun, Reply, as_example, load_run, reply_to
+from app.commands.flags import as_words, train_flags
+from app.commands.stream import learn_tasks
+from app.commands.train import choose_recipe, start_learning
+from data import Example
+from plumbing.errors import BadArgument, UserError, explained
 
 __all__ = ["LoadedRun", "Reply", "UserError", "answer", "learn", "load_run"]
+Input = str | tuple[str, str] | Mapping[str, object]
 
 
 def learn(folder: str | Path, *tasks: str | Path, **flags: object) -> dict[str, dict[str, float]]:
     """`python train.py --out FOLDER --tasks TASKS`, with `batch_size=8` for `--batch-size 8`. Returns the scores."""
-    return learn_tasks(train_flags(as_words(out=folder, tasks=tasks, **flags))).results["scores"]
+    run = learn_tasks(train_flags(as_words(out=folder, tasks=tasks, **flags)), choose_recipe, start_learning)
+    return {task: score.percents for task, score in run.results.named.scores.items()}
+
+
+def read_input(given: Input, index: int) -> Example | None:
+    parts: list[object]
+    if isinstance(given, Mapping):
+        parts = [given.get(key) for key in ("context", "question") if key in given] or [given]
+    else:
+        parts = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    texts = [part for part in parts if isinstance(part, str | None)]
+    if given is None or len(texts) < len(parts):
+        raise BadArgument(
+            f"inputs[{index}] is {given!r:.80}. Give a text, a pair of context and question, "
+            'or a dict with the keys "context" and "question"'
+        )
+    return as_example(*texts)
+
+
+@explained()
+def answer(
+    run: LoadedRun,
+    inputs: Sequence[Input],
+    task: str | None = None,
+    top_k: int = 1,
+    seed: int | None = None,
+    confidence: bool = False,
+) -> list[Reply]:
+    """A reply to each input, in order. Without a `seed`, top-k draws anew at every call."""
+    if not isinstance(run, LoadedRun):
+        raise BadArgument(f"run is what load_run() returns, not {run!r:.80}")
+    if isinstance(inputs, str | Mapping) or not isinstance(inputs, Iterable):
+        raise BadArgument("inputs is a list; for one input, write [input]")
+    if not isinstance(top_k, Integral) or top_k < 1:
+        raise BadArgument(f"top_k is a whole number above 0, where 1 is greedy, not {top_k!r}")
+    if task is not None:
+        run.run.require(task)
+    examples = [read_input(given, index) for index, given in enumerate(inputs)]
+    return reply_to(run, examples, task, top_k, secrets.randbits(64) if seed is None else seed, confidence)

@@ -17,15 +17,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from adapter import plugged_in
-from data import Example, Task, batches, encode_one, stable_hash, tokenize
+from data import Example, Task, batches, stable_hash, tokenize
 from evaluate import Learnt
 from gpt2 import GPT2, chunks, pack
-from plumbing.devices import tuning
-from plumbing.moved import forwarding
-from plumbing.process import NoRoom
-from plumbing.products import rounding
-
-__getattr__ = forwarding(__name__)  # names that have moved out of this file
+from plumbing.devices import limits
+from plumbing.errors import NoRoom
 
 DEPTHS = (1 / 12, 4 / 12, 8 / 12)  # the shares of the blocks after which states are taken
 N_TOKENS, N_TEXTS, N_PER_LABEL = 64, 500, 200  # to read of a text, and to measure of an open task and of a label
@@ -43,14 +39,13 @@ VIEWS: dict[str, Callable[[Example], str]] = {
 
 
 @torch.no_grad()
-@rounding()
 def mean_states(model: GPT2, texts: Sequence[str]) -> Tensor:
     """Each text's mean state at each of the depths, with no adapters plugged in. (texts, depths, C)"""
     # The state at position 0 is huge whatever the token, so EOS takes that place and is left out of the mean.
     sequences = [(model.eos, *tokenize(model, text)[:N_TOKENS]) for text in texts]
     distinct = sorted(set(sequences), key=lambda sequence: (len(sequence), sequence))
     depths, means = [round(share * len(model.h)) for share in DEPTHS], list[Tensor]()
-    for chunk in chunks([len(sequence) for sequence in distinct], tuning(model.device).batch_cells):
+    for chunk in chunks([len(sequence) for sequence in distinct], limits(model.device).batch_cells):
         lengths = [len(sequence) - 1 for sequence in distinct[chunk]]
         batch = pack([list(sequence) for sequence in distinct[chunk]], lengths, model.device)
         every_token = replace(batch, outputs=torch.arange(len(batch.tokens), device=model.device))
@@ -94,7 +89,6 @@ def unpack(stored: Mapping[str, Tensor], view: str, used: slice) -> tuple[Tensor
 class Router:
     def __init__(self, model: GPT2, by_task: Mapping[str, Mapping[str, Tensor]], context_only: bool = False) -> None:
         self.model, self.tasks, self.context_only = model, sorted(by_task), context_only
-        self.mark = "route-context" if context_only else "route"  # its name, for what it has routed
         self.labels = [(task, int(label)) for task in self.tasks for label in by_task[task].get("labels", [-1])]
         self.is_closed = torch.tensor([place >= 0 for _, place in self.labels])
         C, is_whole = model.config.n_embd, all("labels" in stored for stored in by_task.values())
@@ -162,14 +156,12 @@ class Router:
 
 
 @torch.no_grad()
-@rounding()
 def answer_log_probs(model: GPT2, learnt: Learnt, examples: Sequence[Example]) -> Tensor:  # (examples,)
     """How likely a task finds each example's first answer: a label as a whole, and an open answer per token."""
     form, encoded, found = learnt.form, {}, torch.full((len(examples),), -torch.inf, dtype=torch.double)
     for row, example in enumerate(examples):
         with suppress(NoRoom):
-            asked = replace(example, question=example.question or form.question or "")
-            encoded[row] = encode_one(model, asked, form.answer_limit, form.question_first, form.gen_first)
+            encoded[row] = form.encode(model, example)
     rows = sorted(encoded, key=lambda row: len(encoded[row].prompt))
     with plugged_in(model, learnt.adapters):
         parts = batches([encoded[row] for row in rows], model.device)

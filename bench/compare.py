@@ -13,14 +13,16 @@ from typing import Any
 
 import torch
 
+from app.commands.flags import count
+from app.store.hardware import hardware
 from bench.harness import Apart, Steps, cut, length, parser_for, print_ratios, workload
 from bench.sides import CPU, Ours, Peer, peer_precisions
 from data import batches
 from gpt2 import GPT2, load_gpt2
-from plumbing.adapter_run import AdapterRun
-from plumbing.devices import hardware, pick_device
-from plumbing.flags import count
-from plumbing.process import UserError, command, say
+from plumbing.console import say
+from plumbing.devices import pick_device
+from plumbing.errors import UserError
+from plumbing.process import command
 
 
 def matmul_rate(device: torch.device) -> float:

@@ -8,19 +8,19 @@ from pathlib import Path
 from statistics import mean
 
 import numpy as np
-
-from commands.ask import LoadedRun, find_routes, respond
 from commands.evaluate import load_split
-from commands.tasks import load, subset
+
+from app.commands.answering import LoadedRun, find_routes, respond
+from app.commands.flags import DATA_DIR_HELP, count
+from app.tasks.builtin import DataFolder, download_folder
+from app.tasks.names import parse_task
+from app.tasks.own import OwnSource
+from app.tasks.source import load
+from app.tasks.splits import subset
 from data import Example
 from gpt2 import load_gpt2
-from plumbing.adapter_run import AdapterRun
-from plumbing.corpora import Source, download_folder
 from plumbing.devices import pick_device
-from plumbing.flags import DATA_DIR_HELP, count
-from plumbing.own_tasks import OwnSource
 from plumbing.process import command
-from plumbing.task_names import parse_task
 from route import Router
 
 BANDS = (0.0, 0.1, 0.5, 0.9, 1.0)
@@ -55,7 +55,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         run = AdapterRun(flags.run, flags.data_dir)
         run.require()
         run.read(model := load_gpt2(run.model_place(None), pick_device(None)))
-        loaded, built_in = LoadedRun(model, run), Source(Path(flags.data_dir or download_folder()))
+        loaded, built_in = LoadedRun(model, run), DataFolder(Path(flags.data_dir or download_folder()))
         by_task = {task: subset(load_split(run, task, flags.split)[0], flags.limit) for task in loaded.tasks}
         answered = ask(loaded, [example for some in by_task.values() for example in some])
         known, right, wrong = ([v for v, ok in answered if ok in kind] for kind in ({True, False}, {True}, {False}))

@@ -10,11 +10,10 @@ from pathlib import Path
 from statistics import geometric_mean, mean
 from typing import Any
 
-from commands.tasks import load
+from app.commands.flags import count
+from app.tasks.source import load
 from data import Encoded, encode, plan_epoch
 from gpt2 import GPT2
-from plumbing.adapter_run import AdapterRun
-from plumbing.flags import count
 
 Steps = list[list[Encoded]]
 side: Any  # in a side's process, that side

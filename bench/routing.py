@@ -6,15 +6,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from statistics import mean
 
-from commands.tasks import load
+from app.commands.flags import DATA_DIR_HELP, count
+from app.tasks.builtin import DataFolder, download_folder
+from app.tasks.names import parse_task
+from app.tasks.own import OwnSource
+from app.tasks.source import load
 from data import Task
 from gpt2 import load_gpt2
-from plumbing.corpora import Source, download_folder
 from plumbing.devices import pick_device
-from plumbing.flags import DATA_DIR_HELP, count
-from plumbing.own_tasks import OwnSource
 from plumbing.process import command
-from plumbing.task_names import parse_task
 from route import Router, route_statistics
 
 
@@ -29,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--data-dir", metavar="DIR", default=os.environ.get("LIFELONG_DATA"), help=DATA_DIR_HELP)
     flags = parser.parse_args(argv)
     with command():
-        model, built_in = load_gpt2(flags.model, pick_device(None)), Source(Path(flags.data_dir or download_folder()))
+        model, built_in = load_gpt2(flags.model, pick_device(None)), DataFolder(Path(flags.data_dir or download_folder()))
         sources = {task: OwnSource(files, {}) if files else built_in for task, files in map(parse_task, flags.tasks)}
         tasks = [Task(t, load(s, t, "train")[0], tuple(s.grading(t)["labels"] or ())) for t, s in sources.items()]
         by_task = {task.name: route_statistics(model, task) for task in tasks}

@@ -16,13 +16,14 @@ from dataclasses import asdict
 from pathlib import Path
 
 import train
+from app.commands.flags import DATA_DIR_HELP, count
+from app.tasks.builtin import DataFolder, download_folder
 from bench.harness import Apart
 from gpt2 import GPT2, Config
-from plumbing.corpora import Source, download_folder
-from plumbing.files import write_json, write_tensors
-from plumbing.flags import DATA_DIR_HELP, count
+from plumbing.files import write_json
 from plumbing.pretrained import find
 from plumbing.process import command
+from plumbing.tensors import write_tensors
 
 
 def write_small_model(folder: Path) -> None:
@@ -36,7 +37,7 @@ def write_small_model(folder: Path) -> None:
     write_tensors(folder / "model.safetensors", weights, {})
 
 
-def write_copies(source: Source, target: Source, copies: int) -> None:
+def write_copies(source: DataFolder, target: DataFolder, copies: int) -> None:
     """Each copy of a sentence starts with another word, so that no two share their work."""
     for split in ("train", "test"):
         rows, path = source.read("sst", split), target.path("sst", split)
@@ -64,7 +65,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         print("examples  command s  training s  scoring s  peak GB")
         for copies in flags.copies:
             data, run = Path(scratch, f"data{copies}"), Path(scratch, f"run{copies}")
-            write_copies(Source(Path(flags.data_dir or download_folder())), Source(data), copies)
+            write_copies(DataFolder(Path(flags.data_dir or download_folder())), DataFolder(data), copies)
             words = ["--tasks", "sst", "--model", model, "--data-dir", data, "--out", run, "--device", "cpu"]
             with Apart(Command) as side:
                 side.peak_gigabytes()  # so that starting Python is not timed

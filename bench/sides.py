@@ -9,14 +9,15 @@ import torch
 from torch import Tensor, nn
 
 from adapter import plugged_in, restore
+from app.store.hardware import hardware
+from app.store.sealed import load_tensors
+from app.store.weights import weights_of
 from data import Encoded, detokenize
 from evaluate import answer
 from gpt2 import load_gpt2
-from plumbing.adapter_run import weights_of
-from plumbing.devices import attention_kernels, hardware
+from plumbing.devices import attention_kernels
 from plumbing.pretrained import find
 from plumbing.process import keep_freed_memory
-from plumbing.stored import load_tensors
 from train import backward
 
 CPU = torch.device("cpu")

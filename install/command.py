@@ -22,7 +22,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, about in COMMANDS.items():
         commands.add_parser(name, help=about)
-    import_module(f"lifelong_gpt.{parser.parse_args(words[:1]).command}").main(words[1:])
+    import_module(f"lifelong_gpt.app.commands.{parser.parse_args(words[:1]).command}").main(words[1:])
 
 
 if __name__ == "__main__":

@@ -1,1 +1,1 @@
-"""What a program needs but the method does not: downloads, file formats, the run folder, start-up."""
+"""What lies below the method, and knows nothing of it: errors, files, downloads and devices."""

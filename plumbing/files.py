@@ -1,4 +1,4 @@
-"""Writing files whole or not at all, and reading text, JSON and safetensors."""
+"""Writing files whole or not at all, and reading text and JSON."""
 
 import errno
 import hashlib
@@ -6,38 +6,22 @@ import json
 import math
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import torch
 from charset_normalizer import from_bytes
-from torch import Tensor
 
-from plumbing.moved import forwarding
-from plumbing.process import UserError, is_out_of_memory, warn
+from plumbing.console import warn
+from plumbing.errors import BadFile, UserError
 
-__getattr__ = forwarding(__name__)
 ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 NOT_TEXT = "this is not text in UTF-8, UTF-16 or Windows-1252"
-DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 WRITING_ADVICE = {
     **dict.fromkeys((errno.ENOSPC, errno.EDQUOT, errno.EFBIG), "Free some space, and the same command carries on."),
     **dict.fromkeys((errno.EACCES, errno.EPERM, errno.EROFS), "Make its folder writable, or work in a copy of it."),
 }
-
-
-class BadFile(UserError):
-    """A file that cannot be read. Whoever knows where it came from adds the advice."""
-
-
-@contextmanager
-def with_advice(advice: str, kind: type[UserError] = BadFile) -> Iterator[None]:
-    try:
-        yield
-    except kind as error:
-        raise UserError(f"{str(error).removesuffix('.')}. {advice}") from None
 
 
 @contextmanager
@@ -128,59 +112,3 @@ def file_digest(path: Path) -> str:
         while block := file.read(1 << 20):
             digest.update(block)
     return digest.hexdigest()
-
-
-def raw_bytes(tensor: Tensor) -> memoryview:
-    return tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().data
-
-
-def tensor_digest(tensors: Mapping[str, Tensor]) -> str:
-    digest = hashlib.sha256()
-    for name in sorted(tensors):
-        digest.update(f"{name}{list(tensors[name].shape)}".encode())
-        digest.update(raw_bytes(tensors[name]))
-    return digest.hexdigest()
-
-
-# A safetensors file is the length of a JSON header in 8 bytes, that header, and then the tensors' bytes.
-
-
-def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str]) -> None:
-    dtype_names = {dtype: name for name, dtype in DTYPES.items()}
-    header: dict[str, Any] = {"__metadata__": metadata}
-    end = 0
-    for name in sorted(tensors):
-        tensor = tensors[name]
-        start, end = end, end + tensor.nbytes
-        header[name] = {"dtype": dtype_names[tensor.dtype], "shape": list(tensor.shape), "data_offsets": [start, end]}
-    text = json.dumps(header, sort_keys=True).encode()
-    text += b" " * (-len(text) % 8)
-    with atomic(path) as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        for name in sorted(tensors):
-            file.write(raw_bytes(tensors[name]))
-
-
-def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """The floating-point tensors of a safetensors file, and its metadata."""
-    size, tensors = path.stat().st_size, {}
-    with path.open("rb") as file:
-        try:
-            header_size = int.from_bytes(file.read(8), "little")
-            header = json.loads(file.read(min(header_size, size)))
-            metadata = dict(header.pop("__metadata__", {}))
-            for name, entry in header.items():
-                if entry["dtype"] not in DTYPES:
-                    continue
-                dtype, (start, end) = DTYPES[entry["dtype"]], entry["data_offsets"]
-                fits = 0 <= start <= end <= size - 8 - header_size
-                if not fits or end - start != math.prod(entry["shape"]) * dtype.itemsize:
-                    raise ValueError
-                tensors[name] = torch.empty(entry["shape"], dtype=dtype)
-                file.seek(8 + header_size + start)
-                file.readinto(raw_bytes(tensors[name]))
-        except (ValueError, KeyError, TypeError, AttributeError, RuntimeError) as error:
-            if is_out_of_memory(error):
-                raise
-            raise BadFile(f"{path} is cut off, or is not a safetensors file") from None
-    return tensors, metadata

@@ -10,14 +10,13 @@ import requests
 import torch
 from helpers import CPU, ROOT, write_tiny_model
 
-import lamol
-import train
+from app.commands.lamol import main as lamol_main
+from app.commands.train import main as train_main
+from app.tasks.builtin import SAMPLE_FOLDER, DataFolder
 from gpt2 import load_gpt2
-from plumbing import download, pretrained
-from plumbing.corpora import SAMPLE_FOLDER, Source
-from plumbing.devices import ON_CPU
+from plumbing import download, hub
 
-# Comparisons are in float32 on every processor, also in the processes that tests start.
+# Comparisons are in float32 on every processor, also in the processes that tests start. But see test_speed.py.
 os.environ["LIFELONG_PLAIN_CPU"] = "1"
 
 
@@ -29,7 +28,7 @@ def sealed_off(monkeypatch, tmp_path):
     for name in ("HF_TOKEN", "HF_HUB_OFFLINE"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setattr(download, "RETRY_PAUSES", (0, 0))
+    monkeypatch.setattr(download.RETRY, "backoff_factor", 0)
     send = requests.adapters.HTTPAdapter.send  # which every request and every redirect goes through
 
     def send_on_loopback(adapter, request, **options):
@@ -39,12 +38,6 @@ def sealed_off(monkeypatch, tmp_path):
 
     monkeypatch.setattr(requests.adapters.HTTPAdapter, "send", send_on_loopback)
     torch.manual_seed(0)
-
-
-@pytest.fixture(autouse=True)
-def plain_products(monkeypatch):
-    """Comparisons are in float32 on every processor. test_devices.py holds the faster products against these."""
-    monkeypatch.setattr(ON_CPU, "onednn", False)
 
 
 @pytest.fixture(scope="session")
@@ -67,7 +60,7 @@ def model(tiny_folder):
 def real_data():
     if not os.environ.get("LIFELONG_DATA"):
         pytest.skip("set LIFELONG_DATA to a folder with the real data sets")
-    return Source(Path(os.environ["LIFELONG_DATA"]).resolve(), may_download=False)
+    return DataFolder(Path(os.environ["LIFELONG_DATA"]).resolve(), may_download=False)
 
 
 @pytest.fixture(scope="session")
@@ -83,8 +76,8 @@ def real_folder(request, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         reason = f"{request.param} is not on disk: run train.py once with --model {request.param}"
         patch.delenv("HF_HUB_OFFLINE", raising=False)
-        patch.setattr(pretrained, "download", lambda *_: pytest.skip(reason))
-        paths = pretrained.find(request.param).paths
+        patch.setattr(hub, "download", lambda *_: pytest.skip(reason))
+        paths = hub.find_model(request.param).paths
     folder = tmp_path_factory.mktemp(request.param)
     for name, path in paths.items():
         shutil.copyfile(path, folder / name)
@@ -109,7 +102,7 @@ def teach(quick, tmp_path):
     """Run train.py in this process, and return the run folder."""
 
     def run(tasks, *flags, out="run", data=("--sample",)):
-        train.main(["--tasks", *tasks.split(), "--out", str(tmp_path / out), *quick, *map(str, (*data, *flags))])
+        train_main(["--tasks", *tasks.split(), "--out", str(tmp_path / out), *quick, *map(str, (*data, *flags))])
         return tmp_path / out
 
     return run
@@ -121,7 +114,7 @@ def study(tiny_folder, tmp_path):
 
     def run(tasks, *flags, out="run", data=("--sample",)):
         words = ["--tasks", *tasks.split(), "--out", tmp_path / out, "--model", tiny_folder, "--device", "cpu", *data]
-        lamol.main([str(word) for word in (*words, "--limit", 8, "--epochs", 2, *flags)])
+        lamol_main([str(word) for word in (*words, "--limit", 8, "--epochs", 2, *flags)])
         return tmp_path / out
 
     return run

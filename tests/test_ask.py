@@ -13,14 +13,15 @@ from helpers import CPU, ROOT, results, stored_bytes, write_tickets, write_tiny_
 from torch.testing import assert_close
 
 import api
-import ask
 import evaluate
 import route
+from app.commands.ask import main as ask_main
+from app.commands.evaluate import main as evaluate_main
+from app.store.run import locked
 from data import Example, Task, tokenize
 from gpt2 import load_gpt2, pack
 from plumbing.devices import ON_CPU
 from plumbing.files import read_json_lines
-from plumbing.run import locked
 
 SST_QUESTION = "Is this review negative or positive?"
 
@@ -40,7 +41,7 @@ def run_ask(learnt, capsys, monkeypatch):
     def run(*words, stdin=b"", folder=learnt):
         capsys.readouterr()
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin), encoding="utf-8"))
-        ask.main([str(word) for word in (folder, "--device", "cpu", *words)])
+        ask_main([str(word) for word in (folder, "--device", "cpu", *words)])
         return capsys.readouterr()
 
     return run
@@ -88,7 +89,7 @@ def test_tasks_of_one_example_each_can_be_routed(model):
 @pytest.mark.parametrize(("flag", "mark"), [("--route", "route"), ("--context-only", "route-context")])
 def test_evaluate_routes_and_shows_the_confusion(learnt, capsys, flag, mark):
     before = results(learnt)
-    evaluate.main([str(learnt), "--device", "cpu", flag])
+    evaluate_main([str(learnt), "--device", "cpu", flag])
     confusion = capsys.readouterr().out.partition("from \\ to")[2].splitlines()
     for line, task in zip(confusion[1:], before["tasks"], strict=False):
         routed = read_json_lines(learnt / f"predictions/{task}+{mark}.jsonl")
@@ -152,7 +153,7 @@ def test_lamol_answers_without_a_task_where_it_has_a_question(study, run_ask, re
         replies = api.answer(loaded, [(row["context"], row["question"]) for row in rows])
         assert replies == [(row["prediction"], task, None) for row in rows]
     assert "by their questions" in refused(run_ask, "--context", "a film", folder=run)
-    assert "has no router" in refused(evaluate.main, [str(run), "--context-only", "--device", "cpu"])
+    assert "has no router" in refused(evaluate_main, [str(run), "--context-only", "--device", "cpu"])
 
 
 def test_lamol_answers_even_where_no_one_task_fits(study, tmp_path):

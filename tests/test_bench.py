@@ -3,25 +3,25 @@
 import re
 
 import pytest
-from helpers import UNEVEN, write_tickets
+from helpers import UNEVEN, encode, write_tickets
 from torch.utils.flop_counter import FlopCounterMode
 
-import evaluate
 from adapter import Adapters, plugged_in
+from app.commands.evaluate import main as evaluate_main
+from app.tasks.builtin import SAMPLE_FOLDER, DataFolder
+from app.tasks.source import load
 from bench import confidence, routing
 from bench.compare import useful_flops
 from bench.harness import windows
 from bench.sides import Ours, Peer
 from bench.techniques import WITHOUT, Switchable, question_last
-from commands.tasks import load
-from data import encode, plan_epoch
-from plumbing.corpora import SAMPLE_FOLDER, Source
+from data import plan_epoch
 from train import backward
 
 
 @pytest.fixture
 def examples(model):
-    return encode(model, load(Source(SAMPLE_FOLDER), "srl", "dev", limit=10)[0], 40)
+    return encode(model, load(DataFolder(SAMPLE_FOLDER), "srl", "dev", limit=10)[0], 40)
 
 
 def test_both_sides_have_the_same_parameters_losses_and_answers(teach, tiny_folder, model, examples):
@@ -63,7 +63,7 @@ def test_windows_are_spread_evenly_and_never_overlap():
 
 
 def test_the_routing_benchmark_counts_what_evaluate_does(teach, tiny_folder, capsys):
-    evaluate.main([str(teach("sst srl", "--limit", 999, "--epochs", 1)), "--context-only", "--device", "cpu"])
+    evaluate_main([str(teach("sst srl", "--limit", 999, "--epochs", 1)), "--context-only", "--device", "cpu"])
     shares = re.findall(r"[\d.]+%", capsys.readouterr().out.split("from \\ to")[1])
     routing.main(["sst", "srl", "--context-only", "--model", str(tiny_folder), "--data-dir", str(SAMPLE_FOLDER)])
     assert len(shares) == 3 and re.findall(r"[\d.]+%", capsys.readouterr().out) == shares

@@ -4,16 +4,17 @@ import random
 from collections import Counter
 
 import pytest
-from helpers import CPU
+from helpers import CPU, encode
 
-from commands.tasks import load, subset
-from data import Example, answer_limit, batches, detokenize, encode, plan_epoch, tokenize
+from app.tasks.builtin import CORPORA, SAMPLE_FOLDER, DataFolder
+from app.tasks.source import load
+from app.tasks.splits import subset
+from data import Example, answer_limit, batches, detokenize, plan_epoch, tokenize
 from evaluate import answer
 from gpt2 import load_gpt2
-from plumbing.corpora import CORPORA, SAMPLE_FOLDER, Source
-from plumbing.process import UserError
+from plumbing.errors import UserError
 
-SAMPLE = Source(SAMPLE_FOLDER)
+SAMPLE = DataFolder(SAMPLE_FOLDER)
 SPLITS = ("train", "dev", "test")
 AWKWARD = ["a ? b , c", "two  spaces", " edges ", "🙂 naïve 日本語", "line\nbreak", "", "a <|endoftext|> b"]
 

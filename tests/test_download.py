@@ -9,13 +9,15 @@ from dataclasses import replace
 import pytest
 from helpers import CPU, results, write_tiny_model
 
+from app.store.run import backbone_name
+from app.tasks.builtin import CORPORA, SAMPLE_FOLDER, download_folder
 from gpt2 import load_gpt2
 from plumbing import download, pretrained
-from plumbing.corpora import CORPORA, SAMPLE_FOLDER, download_folder
-from plumbing.files import file_digest, tensor_digest
+from plumbing.download import cache_home
+from plumbing.errors import UserError
+from plumbing.files import file_digest
 from plumbing.pretrained import FILES
-from plumbing.process import UserError, cache_home
-from plumbing.run import backbone_name
+from plumbing.tensors import tensor_digest
 
 TRAIN_FILE = "/train_binary_sent.csv"
 

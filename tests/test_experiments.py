@@ -7,23 +7,23 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import on_call, plain_loss, results, stored_bytes, write_tickets
+from commands import train as train_command
+from helpers import encode, on_call, plain_loss, results, stored_bytes, write_tickets
 
 import api
-import evaluate
 import lamol
-import report
 import train
 from adapter import Adapter, plugged_in
-from commands import train as train_command
-from commands.tasks import load
-from data import Example, encode, tokenize
-from plumbing import checkpoint
+from app.commands.evaluate import main as evaluate_main
+from app.commands.report import main as report_main
+from app.store import checkpoint
+from app.store.curves import Curve
+from app.store.weights import weights_of
+from app.tasks.builtin import SAMPLE_FOLDER, DataFolder
+from app.tasks.source import load
+from data import Example, tokenize
 from plumbing import results as results_file
-from plumbing.adapter_run import weights_of
-from plumbing.corpora import SAMPLE_FOLDER, Source
-from plumbing.curves import Curve
-from plumbing.files import read_tensors, tensor_digest
+from plumbing.tensors import read_tensors, tensor_digest
 
 
 def curve(run, task):
@@ -44,7 +44,7 @@ def test_the_curve_has_each_steps_rate_and_loss_and_the_dev_loss(teach, monkeypa
     assert [float(row["lr"]) for row in rows] == pytest.approx([train.learning_rate(recipe, n, 12) for n in range(12)])
     assert [row["step"] for row in rows if row["dev_loss"]] == ["3", "6", "9", "12"]
     loaded = api.load_run(run, device="cpu")
-    dev = loaded.learnt("sst").form.encode(loaded.model, load(Source(SAMPLE_FOLDER), "sst", "dev", 1)[0])
+    dev = loaded.learnt("sst").form.encode(loaded.model, load(DataFolder(SAMPLE_FOLDER), "sst", "dev", 1)[0])
     with plugged_in(loaded.model, loaded.learnt("sst").adapters):
         assert float(rows[-1]["dev_loss"]) == pytest.approx(float(plain_loss(loaded.model, dev)), abs=1e-4)
 
@@ -108,7 +108,7 @@ def test_an_edit_of_the_model_is_told_and_rounding_is_not(teach, monkeypatch, ca
         return capsys.readouterr().err.count("no longer computes") == 1
 
     run = teach("sst", "--recipe", recipe)
-    uses = [lambda: api.load_run(run, device="cpu"), lambda: evaluate.main([str(run), "--device", "cpu"])]
+    uses = [lambda: api.load_run(run, device="cpu"), lambda: evaluate_main([str(run), "--device", "cpu"])]
     uses.append(lambda: teach("sst", "--recipe", recipe))
     forward_with(lambda x: F.relu(x) * 1.00001)
     assert not any(map(warns, uses))
@@ -116,7 +116,7 @@ def test_an_edit_of_the_model_is_told_and_rounding_is_not(teach, monkeypatch, ca
     forward_with(F.gelu)
     assert all(map(warns, uses))
     edited = teach("sst", "--recipe", recipe, "--seed", 2, out="edited")
-    report.main([str(run), str(edited), str(same)])
+    report_main([str(run), str(edited), str(same)])
     table = capsys.readouterr().out.split("### Table 3")[1]
     assert "; design 1 | 2 |" in table and "; design 2 | 1 |" in table
     assert not warns(lambda: teach("sst", "--redo", "sst")) and not any(map(warns, uses))

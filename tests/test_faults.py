@@ -14,13 +14,13 @@ import torch
 from helpers import CPU, on_call, results, stored_bytes, write_tickets, write_tiny_model
 
 import api
-import evaluate
 import lamol
 import train
+from app.commands.evaluate import main as evaluate_main
+from app.store import checkpoint
 from gpt2 import load_gpt2
-from plumbing import checkpoint, stored
-from plumbing.files import read_tensors, write_tensors
-from plumbing.model_run import ModelRun
+from plumbing import stored
+from plumbing.tensors import read_tensors, write_tensors
 
 
 def strike(patch, function, run, pattern, action):
@@ -216,7 +216,7 @@ def test_weights_for_another_backbone_are_refused_by_name(learn, refused, monkey
         learn[script]("sst")
     assert "sst.safetensors holds unfinished training with backbone" in refused(learn[script], "sst", "--model", other)
     bare = shutil.copytree(learn[script]("sst"), tmp_path / "bare", ignore=shutil.ignore_patterns("*.json"))
-    assert ".safetensors was made with" in refused(evaluate.main, [str(bare), "--model", str(other)])
+    assert ".safetensors was made with" in refused(evaluate_main, [str(bare), "--model", str(other)])
 
 
 @pytest.mark.parametrize("entry", [5, {}, {"file": "a.csv"}, {"files": "a.csv", "columns": {}}])

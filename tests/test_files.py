@@ -7,9 +7,10 @@ import random
 
 import pytest
 
-from plumbing import records
-from plumbing.columns import parse_columns, read_entries
-from plumbing.files import BadFile, read_text
+from app.tasks import records
+from app.tasks.columns import parse_columns, read_entries
+from plumbing.errors import BadFile
+from plumbing.files import read_text
 
 ROWS = [("Café, “open”; 5 €", "yes"), ('He said "no"', "no"), ("two\nlines", "yes"), ("007", "no")]
 OBJECTS = [{"text": text, "label": label} for text, label in ROWS]

@@ -11,16 +11,19 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, results, stored_bytes, write_tiny_model
+from helpers import ROOT, main_of, results, stored_bytes, write_tiny_model
 
 import api
-import evaluate
 import lamol
-import report
 import train
-from plumbing.adapter_run import weights_of
-from plumbing.files import read_json_lines, read_tensors, write_tensors
-from plumbing.process import cache_home
+from app.commands.evaluate import main as evaluate_main
+from app.commands.report import main as report_main
+from app.reporting.compare import score_matrix
+from app.store.results import finished_results
+from app.store.weights import weights_of
+from plumbing.download import cache_home
+from plumbing.files import read_json_lines
+from plumbing.tensors import read_tensors, write_tensors
 
 FLAGS = ["--sample", "--limit", "4", "--device", "cpu"]
 
@@ -48,15 +51,15 @@ def test_it_gives_its_stored_answers_and_scores(run, capsys):
         replies = api.answer(loaded, [(row["context"], row["question"]) for row in rows], task)
         assert [reply.prediction for reply in replies] == [row["prediction"] for row in rows]
     assert api.answer(loaded, ["7 $$$$"])[0].task == "tickets"
-    evaluate.main([str(run), "--device", "cpu"])
+    evaluate_main([str(run), "--device", "cpu"])
     assert capsys.readouterr().out.count("measured") == 3 and results(run)["scores"] == before["scores"]
-    report.main([str(run)])
+    report_main([str(run)])
     assert f"| {before['scores']['sst']['em']:.2f} (" in capsys.readouterr().out
 
 
 def test_its_checkpoint_resumes_with_the_recipe_that_it_has(run, capsys):
     adapters = {name: raw for name, raw in stored_bytes(run).items() if name.startswith("adapters/")}
-    (train if adapters else lamol).main(["--tasks", "srl", "--out", str(run), *FLAGS])
+    main_of(train if adapters else lamol)(["--tasks", "srl", "--out", str(run), *FLAGS])
     assert "srl: resuming after step 1" in capsys.readouterr().err
     assert sorted(results(run)["scores"]) == ["srl", "sst", "tickets", "woz"]
     assert results(run)["settings"]["srl"]["lr"] == 0.01 and adapters.items() <= stored_bytes(run).items()
@@ -75,10 +78,10 @@ def test_a_stopped_run_of_the_release_ends_as_its_unbroken_one_did(released, cap
 
     stopped, finished = released / f"{name}-stopped", released / f"{name}-finished"
     more = ["--widths", "2", "3"] if script is train else ["--real", "--gamma", "0.5"]
-    script.main(["--tasks", "sst", "srl", "--out", str(stopped), *FLAGS, "--epochs", "2", "--lr", "0.01", *more])
+    main_of(script)(["--tasks", "sst", "srl", "--out", str(stopped), *FLAGS, "--epochs", "2", "--lr", "0.01", *more])
     out, err = capsys.readouterr()
     assert "sst: already learnt, so skipped\n" in out and "srl: resuming after step 2" in err
-    script.main(["--tasks", "woz", "--out", str(stopped), *FLAGS, "--epochs", "2", "--lr", "0.01", *more])
+    main_of(script)(["--tasks", "woz", "--out", str(stopped), *FLAGS, "--epochs", "2", "--lr", "0.01", *more])
     # The first weights of woz's adapters come from torch's generator, and Adam magnifies another CPU's rounding.
     found, expected = ({k: v for k, v in weights(run).items() if "woz" not in k} for run in (stopped, finished))
     differences = torch.cat(
@@ -90,16 +93,16 @@ def test_a_stopped_run_of_the_release_ends_as_its_unbroken_one_did(released, cap
 @pytest.mark.parametrize("name", ["adapters", "lamol"])
 def test_a_finished_run_of_the_release_reports_with_its_metric_named_and_can_gain_the_new_one(released, capsys, name):
     run = released / f"{name}-finished"
-    before, answers = results(run), stored_bytes(run)
-    report.main([str(run)])
+    before, answers, matrix = results(run), stored_bytes(run), score_matrix(finished_results(run))
+    report_main([str(run)])
     old = capsys.readouterr().out
     assert "srl by nf1" in old and "| srl | woz | srl (nf1) |" in old
-    evaluate.main([str(run), "--device", "cpu"])
+    evaluate_main([str(run), "--device", "cpu"])
     assert stored_bytes(run) == answers and next(iter(results(run)["scores"]["srl"])) == "nf1_first"
     assert all(scores.items() <= results(run)["scores"][task].items() for task, scores in before["scores"].items())
-    assert report.score_matrix(results(run)) == report.score_matrix(before)
+    assert score_matrix(finished_results(run)) == matrix
     capsys.readouterr()
-    report.main([str(run)])
+    report_main([str(run)])
     assert "(nf1)" not in capsys.readouterr().out
 
 
@@ -125,7 +128,7 @@ def again(tmp_path, monkeypatch):
     def run(name, tasks=None):
         script, words = COMMANDS[name]
         words = f"--tasks {tasks}" if tasks else words
-        script.main([*words.split(), "--out", name, "--model", "toy/backbone", *FLAGS, "--epochs", "2", "--lr", "0.01"])
+        main_of(script)([*words.split(), "--out", name, "--model", "toy/backbone", *FLAGS, "--epochs", "2", "--lr", "0.01"])
         return Path(name)
 
     return run
@@ -140,7 +143,7 @@ def test_a_run_of_b4f24e3_answers_and_reports_as_it_was_stored(again, capsys, na
         rows = read_json_lines(path)
         replies = api.answer(loaded, rows, None if mark == "route" else task)
         assert [reply[:2] for reply in replies] == [(row["prediction"], row.get("task", task)) for row in rows]
-    report.main([name])
+    report_main([name])
     out, err = capsys.readouterr()
     assert all(f"| {next(iter(scores.values())):.2f} (" in out for scores in before["scores"].values()) and not err
 

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from plumbing.corpora import CORPORA, Source
-from plumbing.formats import read_amazon, read_srl, read_sst, read_woz, untokenize
-from plumbing.process import UserError
+from app.tasks.builtin import CORPORA, DataFolder
+from app.tasks.published import read_amazon, read_srl, read_sst, read_woz, untokenize
+from plumbing.errors import UserError
 
 
 @pytest.fixture
@@ -91,7 +91,7 @@ def test_amazon(read):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("line_end", ["\r\n", "\r"])
 def test_a_file_saved_another_way_gives_the_same_rows(data_dir, task, encoding, line_end):
-    source = Source(data_dir)
+    source = DataFolder(data_dir)
     clean, path = source.read(task, "dev"), source.path(task, "dev")
     path.write_bytes((path.read_text(encoding="utf-8") + "\n\n").replace("\n", line_end).encode(encoding))
     assert source.read(task, "dev") == clean
@@ -127,7 +127,7 @@ def test_a_file_saved_another_way_gives_the_same_rows(data_dir, task, encoding, 
     ],
 )
 def test_a_damaged_file_is_named_with_the_place_its_address_and_the_way_out(data_dir, task, content, place):
-    source = Source(data_dir)
+    source = DataFolder(data_dir)
     path = source.path(task, "train")
     path.write_bytes(content)
     with pytest.raises(UserError) as error:

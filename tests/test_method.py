@@ -11,14 +11,14 @@ from helpers import ROOT, results
 
 import lamol
 import train
-from commands.lamol import choose_recipe as choose_lamol_recipe
-from commands.tasks import load
+from app.commands.flags import lamol_flags
+from app.commands.lamol import choose_recipe as choose_lamol_recipe
+from app.tasks.builtin import SAMPLE_FOLDER, DataFolder
+from app.tasks.source import load
 from data import Example, Task
 from evaluate import predict
-from plumbing.corpora import SAMPLE_FOLDER, Source
-from plumbing.files import read_tensors, tensor_digest
-from plumbing.flags import lamol_flags
-from plumbing.process import UserError
+from plumbing.errors import UserError
+from plumbing.tensors import read_tensors, tensor_digest
 
 GUIDE = (ROOT / "docs/method.md").read_text(encoding="utf-8")
 SCRIPT = re.search(r"```\w*\n(.*?)```", GUIDE, re.DOTALL)[1]
@@ -61,7 +61,7 @@ def test_fine_tuning_loses_the_first_task(model):
 @pytest.mark.parametrize("more", [[], ["--real"]])
 def test_lamols_stream_in_memory_gives_the_commands_weights(model, study, more):
     flags = lamol_flags(["--tasks", "sst", "--epochs", "2", *more])
-    tasks = [Task(name, load(Source(SAMPLE_FOLDER), name, "train", 8)[0]) for name in ("sst", "srl", "woz")]
+    tasks = [Task(name, load(DataFolder(SAMPLE_FOLDER), name, "train", 8)[0]) for name in ("sst", "srl", "woz")]
     list(lamol.lifelong(model, [(task, choose_lamol_recipe(flags, task.name, len(task.examples))) for task in tasks]))
     stored = read_tensors(study("sst srl woz", *more) / "model.safetensors")[0]
     assert tensor_digest(model.state_dict()) == tensor_digest(stored)

@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from commands.evaluate import summarize
-from commands.tasks import load
+from app.commands.marks import summarize
+from app.tasks.source import load
 from data import Example
 from evaluate import by_label, grade, nf1, parse_turn
 

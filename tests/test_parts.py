@@ -9,14 +9,14 @@ import torch
 from helpers import on_call, plain_logits, results, stored_bytes
 
 import api
-import ask
-import evaluate
-import report
 import route
 import train
+from app.commands.ask import main as ask_main
+from app.commands.evaluate import main as evaluate_main
+from app.commands.report import main as report_main
+from app.tasks.own import OwnSource
 from data import Example, Task
 from plumbing.files import read_json_lines
-from plumbing.own_tasks import OwnSource
 
 SIGNS = {"e": "$$$", "d": "###", "c": "???", "b": "+++", "a": "==="}  # five labels, in order of first appearance
 
@@ -122,7 +122,7 @@ def test_skipping_hopeless_labels_decides_as_trying_all_three_does(teach, signs,
 def test_routed_scores_are_those_of_ask_with_no_task(teach, study, signs, method):
     run = teach(signs, "--parts", 2) if method == "adapters" else study(signs, "--parts", 2, "--method", method)
     at_the_end = results(run)["routed"]
-    evaluate.main([str(run), "--route", "--device", "cpu"])
+    evaluate_main([str(run), "--route", "--device", "cpu"])
     assert results(run)["routed"] == at_the_end
     assert [stage["after"] for stage in at_the_end["stages"]] == ["signs-1", "signs-2"][method == "multitask" :]
     for task, scores in at_the_end["scores"].items():
@@ -142,19 +142,19 @@ def test_fine_tuning_is_no_longer_kept_to_the_right_labels(study, teach, signs, 
     tuned, ours = study(signs, *flags, "--epochs", 10, "--method", "finetune", out="tuned"), teach(signs, *flags)
     assert results(tuned)["routed"]["scores"]["signs-1"]["em"] == 0 < results(tuned)["scores"]["signs-1"]["em"]
     capsys.readouterr()
-    report.main([str(ours), str(tuned), "--plots", str(tmp_path / "plots")])
+    report_main([str(ours), str(tuned), "--plots", str(tmp_path / "plots")])
     both, stages = capsys.readouterr().out.split("### ")[-2:]
     assert "| Mean, task named | Mean, no task named | Router alone |" in both
     assert "| 100.00 | 100.00 |" in stages.splitlines()[4] and "| 100.00 | 50.00 |" in stages.splitlines()[5]
 
 
 def test_routed_scores_do_not_outlive_a_change_to_the_run(teach):
-    evaluate.main([str(run := teach("sst")), "--route", "--device", "cpu"])
-    evaluate.main([str(run), "--route", "--split", "dev", "--device", "cpu"])
+    evaluate_main([str(run := teach("sst")), "--route", "--device", "cpu"])
+    evaluate_main([str(run), "--route", "--split", "dev", "--device", "cpu"])
     assert results(run)["routed"]["scores"] == results(run)["scores"]
     assert results(run)["routed"]["scoring"]["sst"]["split"] == "test"
     assert not results(teach("sst", "--split", "dev"))["routed"]["scores"]
-    evaluate.main([str(run), "--route", "--device", "cpu"])
+    evaluate_main([str(run), "--route", "--device", "cpu"])
     assert not results(teach("woz"))["routed"]["scores"]
 
 
@@ -167,7 +167,7 @@ def test_confidence_is_low_for_an_input_of_no_task(teach, signs, tmp_path, capsy
     assert replies == api.answer(loaded, texts, task) and len(known) == 3
     (tmp_path / "in").write_text(json.dumps([{"text": text, "confidence": "mine"} for text in texts]), "utf-8")
     capsys.readouterr()
-    ask.main(
+    ask_main(
         [str(run), "--file", str(tmp_path / "in"), "--confidence", "--device", "cpu", *["--task", task] * bool(task)]
     )
     rows = list(map(json.loads, capsys.readouterr().out.splitlines()))

@@ -5,9 +5,9 @@ import torch
 from helpers import CPU
 from torch.testing import assert_close
 
-from commands.tasks import load
+from app.tasks.source import load
 from gpt2 import generate, load_gpt2, pack
-from plumbing.files import read_tensors, write_tensors
+from plumbing.tensors import read_tensors, write_tensors
 
 transformers = pytest.importorskip("transformers", reason="the peer, transformers, is not installed")
 

@@ -6,17 +6,17 @@ from contextlib import suppress
 
 import pytest
 import torch
-from helpers import CPU
+from helpers import CPU, encode
 
-from data import Example, detokenize, encode, tokenize
+from app.store.sealed import load_tensors, save_tensors
+from app.tasks.builtin import CORPORA, SAMPLE_FOLDER
+from app.tasks.columns import parse_columns
+from app.tasks.names import parse_task
+from data import Example, detokenize, tokenize
 from evaluate import grade, nf1, parse_turn
 from gpt2 import load_gpt2
-from plumbing.columns import parse_columns
-from plumbing.corpora import CORPORA, SAMPLE_FOLDER
-from plumbing.files import BadFile, read_json, read_json_lines
-from plumbing.process import UserError
-from plumbing.stored import load_tensors, save_tensors
-from plumbing.task_names import parse_task
+from plumbing.errors import BadFile, UserError
+from plumbing.files import read_json, read_json_lines
 
 PIECES = [*"ab \t\n\r,.;:='\"/\\é字😀\u0301\u2028", " the", "A", "..", "<|endoftext|>", "'s", "12"]
 

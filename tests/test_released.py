@@ -10,7 +10,7 @@ import tarfile
 from dataclasses import fields
 
 import pytest
-from helpers import ROOT, results, stored_bytes, write_tickets
+from helpers import ROOT, main_of, results, stored_bytes, write_tickets
 
 import adapter
 import api
@@ -21,8 +21,8 @@ import gpt2
 import lamol
 import report
 import train
-from plumbing.adapter_run import weights_of
-from plumbing.files import read_tensors, tensor_digest
+from app.store.weights import weights_of
+from plumbing.tensors import read_tensors, tensor_digest
 
 RELEASE = "b4f24e31a7a4afc166c66dc0367ad7a53e0546ef"
 CALLS = {  # each may gain optional parameters at its end
@@ -60,7 +60,6 @@ FLAGS = {
 @pytest.mark.parametrize("function", CALLS, ids=lambda function: function.__qualname__)
 def test_a_documented_call_takes_the_same_arguments(function):
     now = [str(p.replace(annotation=p.empty)) for p in inspect.signature(function).parameters.values()]
-    now = ["run" if name == "loaded" else name for name in now]
     before = CALLS[function].split(", ")
     assert now[: len(before)] == before and all("=" in added for added in now[len(before) :])
 
@@ -76,7 +75,7 @@ def test_a_reply_unpacks_into_three_and_the_recipes_keep_their_settings():
 @pytest.mark.parametrize("command", FLAGS, ids=lambda command: command.__name__)
 def test_every_flag_is_there_with_its_values(command, capsys):
     with pytest.raises(SystemExit):
-        command.main(["--help"])
+        main_of(command)(["--help"])
     listed = re.findall(r"^  (--.*?)(?:  |$)", capsys.readouterr().out, re.MULTILINE)
     assert set(FLAGS[command].split(", ")) <= set(listed)
 
@@ -113,7 +112,7 @@ def test_both_methods_and_recipes_give_the_releases_weights_and_predictions(rele
     )
     subprocess.run([sys.executable, "-c", program], cwd=release, check=True, capture_output=True)
     for n, (script, *flags) in enumerate(commands):
-        {"train": train, "lamol": lamol}[script].main([*flags, "--out", str(tmp_path / f"new{n}")])
+        main_of({"train": train, "lamol": lamol}[script])([*flags, "--out", str(tmp_path / f"new{n}")])
         assert outcome(tmp_path / f"new{n}") == outcome(tmp_path / f"old{n}")
 
 

@@ -8,7 +8,8 @@ import pytest
 from helpers import results, write_tickets
 
 import report
-from plumbing.results import finished_results
+from app.commands.report import main as report_main
+from app.store.results import finished_results
 from report import backward_transfer, forgetting
 
 
@@ -18,7 +19,7 @@ def tables(capsys):
 
     def run(*words):
         capsys.readouterr()
-        report.main([str(word) for word in words])
+        report_main([str(word) for word in words])
         found = {}
         for section in capsys.readouterr().out.split("### ")[1:]:
             number = int(section[6]) if section.startswith("Table ") else section.splitlines()[0]
@@ -105,10 +106,10 @@ def test_a_stream_of_a_users_own_leads_with_its_stages_and_keeps_its_names_in_ev
         ["b--c", *scores],
     ]
     assert "paper's " not in str([found[2], found[3]]) and "sst" not in str(found) and 4 not in found and found[5]
-    report.main([str(run), "--format", "csv"])
+    report_main([str(run), "--format", "csv"])
     rows = list(csv.reader(capsys.readouterr().out.splitlines()))
     assert rows[1] == ["Run", "After", "_a_", "b--c"] and rows[3][1:] == ["b--c", *scores]
-    report.main([str(run), "--format", "latex"])
+    report_main([str(run), "--format", "latex"])
     latex = capsys.readouterr().out
     assert r"Run & After & \_a\_ & b-{}-c \\" in latex and r"Increase \% \\" in latex
     assert r"Total, \emph{the paper's} &" in latex and latex.count(r"\begin{") == latex.count(r"\end{") == 10
@@ -127,7 +128,7 @@ def test_plots_are_drawn(teach, study, tables, tmp_path):
 
 def test_without_matplotlib_the_tables_still_come(teach, monkeypatch, capsys, tmp_path):
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
-    report.main([str(teach("sst")), "--plots", str(tmp_path / "plots")])
+    report_main([str(teach("sst")), "--plots", str(tmp_path / "plots")])
     out, err = capsys.readouterr()
     assert "Table 5" in out and "pip install matplotlib" in err
 

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 
+from app.tasks.columns import parse_columns, read_entries
+from app.tasks.own import OwnSource
 from data import Example
 from evaluate import grade
-from plumbing.columns import parse_columns, read_entries
-from plumbing.own_tasks import OwnSource
-from plumbing.process import UserError
+from plumbing.errors import UserError
 
 ROWS = [
     (f"the {plant} is {state}", care)

@@ -11,16 +11,17 @@ import adapter
 import evaluate
 import train
 from adapter import Adapter, Adapters, plugged_in
+from app.commands.evaluate import main as evaluate_main
+from app.commands.flags import train_flags
+from app.commands.summary import score_table
+from app.store.results import Results
+from app.tasks.builtin import CORPORA
 from data import tokenize
 from gpt2 import load_gpt2, pack
 from plumbing import stored
-from plumbing.adapter_run import AdapterRun
-from plumbing.corpora import CORPORA
-from plumbing.files import read_json_lines, read_tensors, tensor_digest
-from plumbing.flags import train_flags
-from plumbing.process import UserError
-from plumbing.results import Results
-from plumbing.table import score_table
+from plumbing.errors import UserError
+from plumbing.files import read_json_lines
+from plumbing.tensors import read_tensors, tensor_digest
 
 
 def statuses(record):
@@ -28,7 +29,7 @@ def statuses(record):
 
 
 def rescore(run, *flags):
-    evaluate.main([str(run), "--device", "cpu", *map(str, flags)])
+    evaluate_main([str(run), "--device", "cpu", *map(str, flags)])
 
 
 def test_a_stream_records_scores_stages_and_evidence(teach, capsys):

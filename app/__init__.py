@@ -1,0 +1,1 @@
+"""What lies above the method: tasks' files, the run folder, reports and the commands."""

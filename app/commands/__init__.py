@@ -1,0 +1,1 @@
+"""The commands: flags -> tasks -> the method -> the run folder -> tables."""

@@ -1,0 +1,151 @@
+"""ask.py's command, with its three ways in and out: one input, lines of standard input, and a file."""
+
+import codecs
+import csv
+import io
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any, BinaryIO, cast
+
+from app.commands.answering import Reply, as_example, load_run, reply_to
+from app.commands.flags import ask_flags
+from app.reporting.markup import spreadsheet_cell
+from app.tasks.columns import Columns, account, read_entries
+from app.tasks.records import MAX_FIELD_CHARACTERS
+from plumbing.console import say, warn
+from plumbing.errors import BadFile, UserError
+from plumbing.files import atomic, json_line
+from plumbing.process import command
+
+Replier = Callable[[Sequence[tuple[str, str]]], list[Reply]]  # takes contexts with their questions
+DELIMITERS = {".csv": ",", ".tsv": "\t"}
+
+
+def tell_route(reply: Reply) -> None:
+    if reply.distance is not None:
+        say(f"task: {reply.task}, at a distance of {reply.distance:.1f}")
+
+
+def with_confidence(text: str, reply: Reply) -> str:
+    return text if reply.confidence is None else f"{text}\tconfidence {reply.confidence:.4f}"
+
+
+def answer_one(replier: Replier, context: str) -> None:
+    [reply] = replier([(context, "")])
+    tell_route(reply)
+    if reply.prediction is None:
+        raise UserError(f"There is no answer: {reply.reason}.")
+    print(with_confidence(reply.prediction, reply))
+
+
+def waiting_lines() -> Iterator[list[str]]:
+    """All whole lines that have arrived: one as a person types, and a batch from a file or a fast pipe."""
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder("utf-8-sig")("surrogateescape"), translate=True)
+    rest = ""
+    while arrived := cast(io.BufferedReader, sys.stdin.buffer).read1(1 << 16):
+        *lines, rest = (rest + decoder.decode(arrived)).split("\n")
+        if len(rest) > MAX_FIELD_CHARACTERS:
+            raise UserError(f"Standard input has a line of more than {MAX_FIELD_CHARACTERS:,} characters. Shorten it.")
+        yield lines
+    if rest := rest + decoder.decode(b"", final=True):
+        yield [rest.removesuffix("\n")]
+
+
+def answer_lines(replier: Replier) -> None:
+    """A line out for each line in."""
+    if sys.stdin.isatty():
+        say("Type a context on each line. Ctrl-D ends, or on Windows Ctrl-Z.")
+    number = 0
+    for lines in waiting_lines():
+        for index, line in enumerate(lines, start=number + 1):
+            if any(c == "\0" or "\udc80" <= c <= "\udcff" for c in line):
+                raise UserError(f"Standard input, line {index}: this is not UTF-8. Convert it, or use --file.")
+        for reply in replier([(line, "") for line in lines]):
+            number += 1
+            tell_route(reply)
+            if reply.prediction is None and reply.reason != Reply.reason:
+                warn(f"line {number} has no answer: {reply.reason}")
+            print(with_confidence(" ".join((reply.prediction or "").splitlines()), reply))
+
+
+def with_reply(fields: dict[str, Any], reply: Reply, confidence: bool) -> dict[str, Any]:
+    """A row's own field keeps its value under another name if ours would replace it."""
+    added: dict[str, Any] = {"task": reply.task, "prediction": reply.prediction}
+    added |= {} if reply.distance is None else {"distance": round(reply.distance, 2)}
+    added |= {"confidence": reply.confidence and float(f"{reply.confidence:.6g}")} if confidence else {}
+    row = {}
+    for name, value in fields.items():
+        free = name
+        while free in (*Reply._fields, *added) or (free != name and free in fields):
+            free = f"input_{free}"
+        row[free] = value
+    return row | added
+
+
+def as_table(rows: list[dict[str, Any]], delimiter: str) -> bytes:
+    names, text = list(dict.fromkeys(name for row in rows for name in row)), io.StringIO()
+    lines: list[list[Any]] = [names, *([row.get(name) for name in names] for row in rows)]
+    csv.writer(text, delimiter=delimiter).writerows(map(spreadsheet_cell, line) for line in lines)
+    return text.getvalue().encode("utf-8-sig", errors="backslashreplace")  # Excel needs the mark to see UTF-8
+
+
+def opened(out: Path | None) -> AbstractContextManager[BinaryIO]:
+    """A file is replaced whole, behind any link. A pipe or a device can only be written to."""
+    if out and out.exists() and (not out.is_file() or out.parts[:2] in (("/", "proc"), ("/", "dev"))):
+        return out.open("wb")
+    return atomic(out.resolve()) if out else nullcontext(sys.stdout.buffer)
+
+
+def answer_file(replier: Replier, path: Path, columns: Columns, out: Path | None, confidence: bool) -> None:
+    """A result for each row of the file."""
+    if not path.is_file():
+        raise UserError(f"There is no file {path}. Check the path in --file.")
+    if out and out.exists() and out.samefile(path):
+        raise UserError(f"--out {out} would replace the inputs. Name another file.")
+    notes: list[str] = []
+    try:
+        columns, entries = read_entries(path, columns, with_answers=False, notes=notes)
+    except BadFile as error:
+        raise UserError(f"{error}.") from None
+    say(account(path, columns, entries))
+    for note in notes:
+        warn(f"{path.name}: {note}")
+    with opened(out) as file:  # first, in case it cannot be written
+        replies = replier([(entry.context, entry.question) for entry in entries])
+        rows = [with_reply(e.record.fields, reply, confidence) for e, reply in zip(entries, replies, strict=True)]
+        delimiter = DELIMITERS.get(out.suffix.lower()) if out else None
+        file.write(as_table(rows, delimiter) if delimiter else b"".join(map(json_line, rows)))
+    unanswered: dict[str | None, list[str]] = {}  # reason -> places
+    for entry, reply in zip(entries, replies, strict=True):
+        if reply.prediction is None:
+            unanswered.setdefault(reply.reason, []).append(entry.record.place)
+    for reason, places in unanswered.items():
+        warn(f"{path}: no answer for {len(places):,} row(s), the first at {places[0]}: {reason}")
+    if not (answered := [reply for reply in replies if reply.prediction is not None]):
+        raise UserError(f"No row of {path} could be answered; the warnings above say why.")
+    tasks = Counter(reply.task for reply in answered if reply.task)
+    shares = "".join(f", {count:,} as {task}" for task, count in tasks.most_common())
+    say(f"Answered {len(answered):,} rows{shares}" + (f". They are in {out}" if out else ""))
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    with command():
+        options = ask_flags(argv)  # see `python ask.py --help`
+        loaded = load_run(options.run, options.model, options.device)
+        loaded.run.require(*filter(None, [options.task]))
+
+        def reply(inputs: Sequence[tuple[str, str]]) -> list[Reply]:
+            asked = [
+                as_example(text, question or (options.question if text.strip() else "")) for text, question in inputs
+            ]
+            return reply_to(loaded, asked, options.task, options.top_k or 1, options.seed, options.confidence)
+
+        if options.file:
+            answer_file(reply, options.file, options.columns, options.out, options.confidence)
+        elif options.context is not None:
+            answer_one(reply, options.context)
+        else:
+            answer_lines(reply)

@@ -1,0 +1,85 @@
+"""The table of scores that each command ends with."""
+
+from collections.abc import Collection, Mapping
+from statistics import mean
+
+from app.commands.flags import command_line
+from app.reporting.compare import caveats
+from app.store.results import Results
+from app.store.run import Run
+from app.store.scores import CARRIED_OVER, Score
+from app.tasks.builtin import CORPORA
+from plumbing.console import clock
+
+
+def majority(score: Score) -> list[str]:
+    if score.majority is None:
+        return []
+    return [f"the majority baseline, always the commonest label, has an em of {score.majority:.2f}"]
+
+
+def aligned(rows: list[list[str]], sides: str) -> list[str]:
+    """Columns that are empty below their heading are left out."""
+    columns = [
+        [f"{cell:{side}{max(map(len, column))}}" for cell in column]
+        for column, side in zip(zip(*rows, strict=True), sides, strict=True)
+        if any(column[1:])
+    ]
+    return ["  ".join(cells).rstrip() for cells in zip(*columns, strict=True)]
+
+
+def score_line(task: str, score: Score) -> str:
+    percents = ", ".join(f"{metric} {percent:.2f}" for metric, percent in score.percents.items())
+    return "; ".join([f"{task}: {percents} on {score.data.examples:,} {score.way.split} examples", *majority(score)])
+
+
+def routed_line(results: Results) -> str:
+    if not results.is_all_routed:
+        return "With no task named, not every task could be scored."
+    scores = list(results.routed.scores.values())
+    overall = mean(score.main for score in scores)
+    return f"With no task named: a mean of {overall:.2f} over {len(scores)} task(s).{router_alone(scores)}"
+
+
+def router_alone(scores: list[Score]) -> str:
+    known = [score.router_alone for score in scores if score.router_alone is not None]
+    return f" The router alone finds the right label for {mean(known):.2f}%." if len(known) == len(scores) else ""
+
+
+def score_table(results: Results, measured: Collection[str], remarks: Mapping[str, str]) -> str:
+    """`measured` are the tasks that this command has scored, and `remarks` what else a reader has to know of each."""
+    rows = [["task", "metric", "score", "95% interval", "paper", "training", ""]]
+    notes: dict[str, list[str]] = {}  # note -> the tasks that it is about
+    ours, papers = [], []
+    for task, entry in results.entries.items():
+        if not (score := results.named.scores.get(task)):
+            rows.append([task, "", "", "", "", "", "not scored"])
+            continue
+        seconds, reasons = entry.times.train_seconds, list(caveats(results, task).values())
+        paper = None if reasons or task not in CORPORA else CORPORA[task].paper_scores.get(results.method)
+        papers += [paper] if paper else []
+        status = score.status if score.status and task in measured else CARRIED_OVER
+        tail = [f"{paper:.2f}" if paper else "", "" if seconds is None else clock(seconds), status]
+        for index, (metric, percent) in enumerate(score.percents.items()):
+            interval = "{:.1f} to {:.1f}".format(*score.intervals[metric])
+            rows.append(["" if index else task, metric, f"{percent:.2f}", interval, *([""] * 3 if index else tail)])
+        ours.append(score.main)
+        reasons += [f"answers drawn with top-k {score.way.top_k}"] if score.way.top_k > 1 else []
+        for note in reasons + majority(score) + ([remarks[task]] if task in remarks else []):
+            notes.setdefault(note, []).append(task)
+    if len(ours) > 1:
+        paper_mean = f"{mean(papers):.2f}" if len(papers) == len(ours) else ""
+        rows.append(["mean", "", f"{mean(ours):.2f}", "", paper_mean, "", ""])
+    lines = aligned(rows, "<<>>>><")
+    return "\n".join(["", *lines, "", *(f"{', '.join(tasks)}: {note}." for note, tasks in notes.items())])
+
+
+def print_ending(run: Run) -> None:
+    print(score_table(run.results, run.measured, run.remarks))
+    if run.results.routed.scores:
+        print(f"In the table, each example's task is named. {routed_line(run.results)}")
+    print(f"The run is in {run.folder}")
+    last = run.results.tasks[-1]
+    given = ["--context", "TEXT"] + ["--question", "TEXT"] * run.records[last].needs_question
+    print(f"Next, ask it: {command_line('ask', run.folder, '--task', last, *given)}")
+    print(f"Or score every task afresh: {command_line('evaluate', run.folder)}")

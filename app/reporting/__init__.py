@@ -1,0 +1,1 @@
+"""From runs' results to tables and plots."""

@@ -1,0 +1,206 @@
+"""The report's tables, with the paper's figures where it has any."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from statistics import mean, stdev
+
+import tiktoken
+import torch
+from torch import nn
+
+from adapter import Adapters
+from app.reporting.compare import (
+    Group,
+    backward_transfer,
+    caveats,
+    forgetting,
+    headline,
+    other_metric,
+    routed_curve,
+    score_matrix,
+)
+from app.store.results import Results
+from app.tasks.builtin import CORPORA
+from gpt2 import GPT2, Config
+
+PAPER_TASKS = ["sst", "srl", "woz"]
+PAPER_SIZES = {"sst": (6920, 1821), "srl": (6414, 2201), "woz": (2536, 1646)}  # Table 1
+PAPER_TIMES = {"adapters": (2650, 12), "lamol": (2919, 5)}  # Table 2: seconds, and epochs
+PAPER_ORDERS = {"srl, sst, woz": (90.6, 67.3, 88.3), "srl, woz, sst": (90.8, 67.7, 88.1)}  # Table 4
+PAPER_PARAMETERS = [(8_072_320, 7_087_104), (96_867_840, 85_045_248), (136_254_720, 124_432_128)]  # Table 5
+
+
+def spread(values: Sequence[float | None], digits: int = 2) -> str:
+    """One value, or the mean and standard deviation of several. Nothing if one is unknown."""
+    known = [value for value in values if value is not None]
+    if len(known) < len(values):
+        return ""
+    return f"{mean(known):,.{digits}f}" + (f" ± {stdev(known):,.{digits}f}" if len(known) > 1 else "")
+
+
+def columns_of(run: Results) -> dict[str, str]:
+    """Column -> task. A score by another metric than the paper's never stands in the paper's column."""
+    return {f"{task} ({metric})" if (metric := other_metric(run, task)) else task: task for task in run.tasks}
+
+
+def score_columns(groups: Iterable[Group]) -> list[str]:
+    pairs = [pair for group in groups for pair in columns_of(group[0]).items()]
+    in_paper = [task for task in PAPER_TASKS if any(task == other for _, other in pairs)]
+    return list(dict.fromkeys([*in_paper, *(column for column, _ in pairs)]))
+
+
+def has_papers_stream(groups: dict[str, Group]) -> bool:
+    return any(sorted(group[0].tasks) == sorted(PAPER_TASKS) for group in groups.values())
+
+
+def score_cell(group: Group, column: str) -> str:
+    if not (task := columns_of(group[0]).get(column)):
+        return ""
+    scores = [run.named.scores[task] for run in group]
+    interval = " ({:.1f} to {:.1f})".format(*scores[0].intervals[scores[0].metric]) if len(group) == 1 else ""
+    return spread([score.main for score in scores]) + interval
+
+
+def stage_table(groups: dict[str, Group]) -> Iterator[list[str]]:
+    tasks = list(dict.fromkeys(task for group in groups.values() for task in group[0].tasks))
+    yield ["Run", "After", *tasks]
+    for name, group in groups.items():
+        matrices = [{len(stage): stage for stage in score_matrix(run)} for run in group]
+        for n_learnt in matrices[0]:
+            cells = [spread([matrix.get(n_learnt, {}).get(task) for matrix in matrices]) for task in tasks]
+            yield [name, group[0].tasks[n_learnt - 1], *cells]
+
+
+def data_table(groups: dict[str, Group]) -> Iterator[list[str]]:
+    yield ["Task", "Data", "Train", "Scored", "Metric", "The paper's train / test"]
+    rows = []
+    for run, *_ in groups.values():
+        for task, entry in run.entries.items():
+            score, paper = run.named.scores[task], " / ".join(f"{size:,}" for size in PAPER_SIZES.get(task, ()))
+            counts = [f"{stamp.examples:,}" for stamp in (entry.trained_on, score.data)]
+            rows.append((task, ", ".join(caveats(run, task)) or "full", *counts, score.metric, paper))
+    yield from map(list, dict.fromkeys(rows))
+
+
+def seconds(run: Results, per_epoch: bool) -> float | None:
+    """The whole stream's training. Making examples to replay counts in the total, but in no epoch."""
+    total = 0.0
+    for entry in run.entries.values():
+        if (training := entry.times.train_seconds) is None:
+            return None
+        total += training / entry.settings.recipe.epochs if per_epoch else training + (entry.times.replay_seconds or 0)
+    return total
+
+
+def time_table(groups: dict[str, Group]) -> Iterator[list[str]]:
+    yield ["Run", "Epochs", "Seconds in all", "Seconds for an epoch of every task", "Hardware"]
+    for name, group in groups.items():
+        epochs = " / ".join(str(entry.settings.recipe.epochs) for entry in group[0].entries.values())
+        machines = {entry.hardware for run in group for entry in run.entries.values() if entry.hardware}
+        hardware = sorted({f"{m.name}, {m.workers} x {m.threads} threads, {m.precision}" for m in machines})
+        times = [spread([seconds(run, per_epoch) for run in group], digits=0) for per_epoch in (False, True)]
+        yield [name, epochs, *times, "; ".join(hardware)]
+    for method, (total, n_epochs) in PAPER_TIMES.items() if has_papers_stream(groups) else ():
+        yield [f"*the paper's {method}*", str(n_epochs), f"{total:,}", f"{total / n_epochs:.0f}", "V100"]
+
+
+def score_table(groups: dict[str, Group]) -> Iterator[list[str]]:
+    tasks = score_columns(groups.values())
+    yield ["Run", "Seeds", *tasks, "Mean", "Forgetting", "Backward transfer"]
+    for name, group in groups.items():
+        matrices = [score_matrix(run) for run in group]
+        final = spread([mean(headline(run.named.scores).values()) for run in group])
+        measures = [spread([measure(matrix) for matrix in matrices]) for measure in (forgetting, backward_transfer)]
+        yield [name, str(len(group)), *(score_cell(group, task) for task in tasks), final, *measures]
+    for method in PAPER_TIMES if set(tasks) & set(PAPER_TASKS) else ():
+        scores = {task: CORPORA[task].paper_scores[method] for task in PAPER_TASKS}
+        cells = [spread([scores.get(task)]) for task in tasks]
+        final = spread([mean(scores.values())]) if has_papers_stream(groups) else ""
+        yield [f"*the paper's {method}*", "", *cells, final, "", ""]
+
+
+def routed_groups(groups: dict[str, Group]) -> dict[str, Group]:
+    return {name: group for name, group in groups.items() if all(map(routed_curve, group))}
+
+
+def routed_table(groups: dict[str, Group]) -> Iterator[list[str]]:
+    def over_tasks(values: list[float | None]) -> float | None:
+        return None if None in values else mean(value or 0 for value in values)
+
+    def figures(run: Results) -> list[float | None]:
+        scores, is_whole = run.routed.scores.values(), len(routed_curve(run)) == len(run.tasks)
+        return [
+            *(mean(headline(board.scores).values()) for board in (run.named, run.routed)),
+            over_tasks([score.router_alone for score in scores]),
+            over_tasks([score.right_task for score in scores]),
+            forgetting([headline(stage.scores) for stage in run.routed.stages]) if is_whole else None,
+        ]
+
+    yield ["Run", "Mean, task named", "Mean, no task named", "Router alone", "Right task", "Forgetting, no task named"]
+    for name, group in routed_groups(groups).items():
+        yield [name, *map(spread, zip(*map(figures, group), strict=True))]
+
+
+def routed_stage_table(groups: dict[str, Group]) -> Iterator[list[str]]:
+    groups = routed_groups(groups)
+    stages = range(1, max((len(group[0].tasks) for group in groups.values()), default=0) + 1)
+    yield ["Run", *map(str, stages)]
+    for name, group in groups.items():
+        yield [name, *(spread([routed_curve(run).get(stage) for run in group]) for stage in stages)]
+
+
+def order_table(groups: dict[str, Group]) -> Iterator[list[str]]:
+    groups = {name: group for name, group in groups.items() if group[0].method == "adapters"}
+    groups = {name: group for name, group in groups.items() if sorted(group[0].tasks) == sorted(PAPER_TASKS)}
+    columns = score_columns(groups.values())
+    yield ["Run", "Order", *columns, "Digests of the adapters"]
+    for name, group in groups.items():
+        digests = "; ".join(" ".join(f"`{run.entries[task].sha256[:6]}`" for task in PAPER_TASKS) for run in group)
+        yield [name, ", ".join(group[0].tasks), *(score_cell(group, column) for column in columns), digests]
+    for order, scores in PAPER_ORDERS.items() if groups else ():
+        yield ["*the paper's adapters*", order, *map(str, scores), *[""] * (len(columns) - len(scores)), ""]
+
+
+def count_parameters(widths: tuple[int, int]) -> list[tuple[int, int]]:
+    """GPT-2 small with and without one task's adapters: in one block, in all blocks, and in all."""
+
+    def count(module: nn.Module) -> int:
+        return sum(weight.numel() for weight in module.parameters())
+
+    unused = tiktoken.Encoding("unused", pat_str=".", mergeable_ranks={b" ": 0}, special_tokens={"<|endoftext|>": 1})
+    with torch.device("meta"):  # shapes only
+        model = GPT2(Config(), unused)
+        added = count(Adapters(model, widths, normalize=False))
+    parts = [(model.h[0], added // len(model.h)), (model.h, added), (model, added)]
+    return [(count(part) + more, count(part)) for part, more in parts]
+
+
+def parameter_table(groups: dict[str, Group]) -> Iterator[list[str]]:
+    yield ["GPT-2 small", "Adapters", "LAMOL", "Increase", "Increase %"]
+    shapes = [entry.settings.shape for group in groups.values() for entry in group[0].entries.values()]
+    widths = dict.fromkeys(shape[0] for shape in shapes if shape)
+    sources = {"widths {} and {}".format(*pair): count_parameters(pair) for pair in widths}
+    for source, rows in (sources | {"*the paper's*": PAPER_PARAMETERS}).items():
+        for part, (more, plain) in zip(("1 layer", "12 layers", "Total"), rows, strict=True):
+            counts = [f"{number:,}" for number in (more, plain, more - plain)]
+            yield [f"{part}, {source}", *counts, f"{100 * (more - plain) / plain:.2f}"]
+
+
+def growth(run: Results) -> list[int]:
+    """The parameters that GPT-2 small needs after each of a run's tasks."""
+    totals = [count_parameters((1, 1))[-1][1]]
+    for entry in run.entries.values():
+        more, plain = count_parameters(shape[0])[-1] if (shape := entry.settings.shape) else (0, 0)
+        totals.append(totals[-1] + more - plain)
+    return totals[1:]
+
+
+TABLES = {
+    "Each task's score after each stage, task named": stage_table,
+    "Table 1: data": data_table,
+    "Table 2: training time": time_table,
+    "Table 3: scores after the stream, task named, with 95% intervals or ± the seeds' standard deviation": score_table,
+    "Table 4: adapters in other orders": order_table,
+    "Table 5: parameters": parameter_table,
+    "Scores with the task named, and with no task named": routed_table,
+    "The mean with no task named, by the number of tasks learnt": routed_stage_table,
+}

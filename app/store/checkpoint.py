@@ -1,0 +1,130 @@
+"""A task in mid-training: its weights, the optimiser's state, the step and the curve."""
+
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from app.store.curves import Curve, curve_path
+from app.store.record import Settings, Training
+from app.store.sealed import Json, load_tensors, save_tensors
+from plumbing.console import Progress, say
+from plumbing.errors import Diverged, UserError, with_advice
+from plumbing.process import deferred_stop
+
+EVERY_SECONDS = 120
+
+
+def weights(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    return [weight for group in optimizer.param_groups for weight in group["params"]]
+
+
+def checkpoint_path(run_folder: Path, task: str) -> Path:
+    return run_folder / "checkpoints" / f"{task}.safetensors"
+
+
+def read_checkpoint(path: Path) -> tuple[dict[str, Tensor], Json]:
+    with with_advice(f"Delete it, or add --redo {path.stem}, to start that task again."):
+        return load_tensors(path, "checkpoint")
+
+
+def training_in(stored: Json) -> Training:
+    """An input is a digest, or in older files a whole stamp. Those may have just one, and no list."""
+    inputs = stored["trained_on"] if isinstance(stored["trained_on"], list) else [stored["trained_on"]]
+    digests = tuple(each if isinstance(each, str) else each["sha256"] for each in inputs)
+    return Training(stored["backbone"], Settings.read(stored["settings"]), digests)
+
+
+def stopped_settings(run_folder: Path, task: str) -> Settings | None:
+    path = checkpoint_path(run_folder, task)
+    return training_in(read_checkpoint(path)[1]).settings if path.exists() else None
+
+
+class Checkpoint:
+    def __init__(self, run_folder: Path, task: str, training: Training, redo: bool) -> None:
+        self.path, self.task, self.training, self.redo = checkpoint_path(run_folder, task), task, training, redo
+        self.curve = Curve(curve_path(run_folder, task))
+        self.seconds = 0.0  # spent on training, in this process and in those before it
+        self.last_step = torch.tensor(torch.nan), 0  # its loss, and the tokens that it computed
+        self.resumable = self.path.exists() and self.fits()
+
+    def fits(self) -> bool:
+        """Whether the saved training is the one asked for. Any other is given up only for `redo`."""
+        try:
+            stored = read_checkpoint(self.path)[1]
+            if changed := training_in(stored).differences(self.training):
+                raise self.refusal(changed)
+        except UserError:
+            if not self.redo:
+                raise
+            return False
+        return not self.redo or stored.get("redo", True)  # --redo starts again, and resumes only what it started itself
+
+    def refusal(self, changed: str) -> UserError:
+        return UserError(
+            f"{self.path} holds unfinished training with {changed}. Go back to that to finish it, "
+            f"or add --redo {self.task} to start again."
+        )
+
+    def resume(self, optimizer: torch.optim.Optimizer) -> int:
+        """Put back the saved weights and optimiser, if there are any. Returns the number of steps done."""
+        if not self.resumable:
+            return 0
+        tensors, stored = read_checkpoint(self.path)
+        shapes = {name: tensor.shape for name, tensor in tensors.items() if name.endswith(".weight")}
+        if shapes != {f"{index}.weight": weight.shape for index, weight in enumerate(weights(optimizer))}:
+            if self.redo:
+                return 0
+            raise self.refusal("weights of other shapes than the code now makes")
+        state = optimizer.state_dict()
+        for name, tensor in tensors.items():
+            index, part = name.split(".")
+            if part == "weight":
+                weights(optimizer)[int(index)].detach().copy_(tensor)
+            else:
+                state["state"].setdefault(int(index), {})[part] = tensor
+        optimizer.load_state_dict(state)
+        self.seconds, self.curve.rows = stored["seconds"], stored.get("curve", [])  # so that a kill leaves no gap
+        say(f"{self.task}: resuming after step {stored['step']}")
+        return stored["step"]
+
+    def steps(self, optimizer: torch.optim.Optimizer, n_steps: int) -> Iterator[int]:
+        """range(n_steps), but from where the last process stopped. Saves now and then, and before a signal acts."""
+        first, progress = self.resume(optimizer), Progress("  step", n_steps, "tokens")
+        started, saved = time.monotonic() - self.seconds, time.monotonic()
+        with deferred_stop() as stopping:
+            for step in range(first, n_steps):
+                yield step
+                loss, n_tokens = self.last_step
+                progress.update(step + 1, n_tokens, loss)
+                self.curve.add(step + 1, n_steps, optimizer.param_groups[0]["lr"], loss)
+                self.seconds = time.monotonic() - started
+                if stopping or time.monotonic() - saved >= EVERY_SECONDS:
+                    self.save(optimizer, step + 1)
+                    saved = time.monotonic()
+                    if stopping:
+                        break
+        self.curve.save()
+
+    def note(self, loss: Tensor, n_tokens: int) -> None:
+        self.last_step = loss, n_tokens
+
+    def save(self, optimizer: torch.optim.Optimizer, step: int) -> None:
+        tensors = {
+            f"{index}.{part}": tensor
+            for index, weight in enumerate(weights(optimizer))
+            for part, tensor in {"weight": weight, **optimizer.state.get(weight, {})}.items()
+        }
+        if not all(tensor.sum().isfinite() for tensor in tensors.values()):  # on a GPU, fit() looks only now and then
+            raise Diverged(f"Training diverged: by step {step} it has no finite loss.")
+        self.curve.save()
+        training = self.training
+        what: Json = {
+            "backbone": training.backbone,
+            "settings": training.settings.stored(),
+            "trained_on": training.inputs,
+        }
+        progress = {"step": step, "seconds": self.seconds, "redo": self.redo, "curve": self.curve.rows}
+        save_tensors(self.path, "checkpoint", tensors, what | progress)

@@ -1,0 +1,44 @@
+"""A task's learning curve: `curves/TASK.csv`, with a row for each step."""
+
+import csv
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from torch import Tensor
+
+from plumbing.errors import UserError
+from plumbing.files import atomic, read_text
+
+COLUMNS = ("step", "lr", "loss", "dev_loss")
+N_DEV_LOSSES = 4
+
+
+@dataclass
+class Curve:
+    path: Path
+    dev_loss: Callable[[], float] | None = None
+    rows: list[tuple[int, float, Tensor | float, float | None]] = field(default_factory=list)
+
+    def add(self, step: int, n_steps: int, lr: float, loss: Tensor) -> None:
+        is_due = step * N_DEV_LOSSES // n_steps > (step - 1) * N_DEV_LOSSES // n_steps
+        self.rows.append((step, lr, loss, self.dev_loss() if self.dev_loss and is_due else None))
+
+    def save(self) -> None:
+        self.rows = [(step, lr, float(loss), dev) for step, lr, loss, dev in self.rows]  # only now read from a GPU
+        lines = [",".join("" if number is None else f"{number:.8g}" for number in row) for row in self.rows]
+        with atomic(self.path) as file:
+            file.write("\n".join([",".join(COLUMNS), *lines, ""]).encode())
+
+
+def curve_path(run_folder: Path, task: str) -> Path:
+    return run_folder / "curves" / f"{task}.csv"
+
+
+def read_curve(path: Path) -> dict[str, dict[int, float]]:
+    """Column -> step -> value."""
+    rows = list(csv.DictReader(read_text(path).splitlines()))
+    try:
+        return {name: {int(row["step"]): float(row[name]) for row in rows if row[name]} for name in COLUMNS[1:]}
+    except (KeyError, TypeError, ValueError):
+        raise UserError(f"{path} does not hold numbers under {','.join(COLUMNS)}. Restore it, or delete it.") from None

@@ -1,0 +1,61 @@
+"""A run's files of text: its predictions, and LAMOL's replay."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, fields
+from pathlib import Path
+
+from app.store.scores import Way
+from app.store.sealed import build, without_none
+from data import Example
+from lamol import Replayed
+from plumbing.errors import BadFile, with_advice
+from plumbing.files import read_json_lines, write_json_lines
+
+PROBE = Way("probe", 1)  # the few examples that are asked again after every later task
+
+
+def predictions_path(run_folder: Path, task: str, way: Way, routing: str | None = None) -> Path:
+    marks = [way.split] * (way.split != "test") + [f"top{way.top_k}"] * (way.top_k > 1) + ([routing] if routing else [])
+    return run_folder / "predictions" / f"{'+'.join([task, *marks])}.jsonl"
+
+
+def save_predictions(
+    path: Path, examples: Sequence[Example], predictions: Sequence[str], sent_to: Sequence[str | None] = ()
+) -> None:
+    rows = zip(examples, sent_to or [None] * len(examples), predictions, strict=True)
+    write_json_lines(path, (without_none(asdict(e) | {"task": task, "prediction": text}) for e, task, text in rows))
+
+
+def drop_predictions(run_folder: Path, task: str) -> None:
+    for path in run_folder.glob("predictions/*.jsonl"):
+        if path.stem.partition("+")[0] == task:
+            path.unlink()
+
+
+def read_probe(run_folder: Path, task: str) -> tuple[list[Example], list[str]]:
+    """The examples, and the answers that they first got. Empty if none are kept."""
+    path = predictions_path(run_folder, task, PROBE)
+    with with_advice("Delete it, and it will be made anew."):
+        rows = read_json_lines(path) if path.exists() else []
+        try:
+            return [build(Example, row) for row in rows], [row["prediction"] for row in rows]
+        except (KeyError, TypeError):
+            raise BadFile(f"{path} has a line that is not an example with a prediction") from None
+
+
+def replay_path(run_folder: Path, task: str) -> Path:
+    return run_folder / "replay" / f"{task}.jsonl"
+
+
+def save_replay(path: Path, replay: Iterable[Replayed]) -> None:
+    write_json_lines(path, map(asdict, replay))
+
+
+def read_replay(path: Path) -> list[Replayed]:
+    keys = [field.name for field in fields(Replayed) if field.type is str]
+    with with_advice("Delete it, and it will be made anew."):
+        rows = read_json_lines(path)
+        for number, row in enumerate(rows, start=1):
+            if not isinstance(row, dict) or not all(isinstance(row.get(key), str) for key in keys):
+                raise BadFile(f"{path}, example {number}: expected text under {', '.join(keys)}")
+    return [build(Replayed, row) for row in rows]

@@ -1,0 +1,151 @@
+"""results.json: the measurements, each tied to the digest of the weights that it was made with."""
+
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+
+from app.store.hardware import Hardware
+from app.store.record import ReplayCount, Settings, TaskRecord
+from app.store.scores import CARRIED_OVER, MEASURED, Board, Retention, Score, Stage, Way
+from app.store.sealed import FORMAT, Json, build, read_typed, without_none
+from app.tasks.source import DataStamp
+from plumbing.errors import BadFile, UserError, with_advice
+from plumbing.files import write_json
+
+
+@dataclass
+class Times:
+    train_seconds: float | None = None  # None if it was trained elsewhere, and copied in
+    replay_seconds: float | None = None
+    score_seconds: float | None = None
+
+
+@dataclass
+class Entry:
+    """One task. All but the last two repeat its record, so that a report needs no weights."""
+
+    settings: Settings
+    trained_on: DataStamp
+    sha256: str
+    replay: ReplayCount | None
+    design: tuple[float, ...] | None
+    times: Times = field(default_factory=Times)
+    hardware: Hardware | None = None
+
+    @staticmethod
+    def read(stored: Json, task: str) -> "Entry":
+        replay, design, hardware = (stored.get(key, {}).get(task) for key in ("replay", "design", "hardware"))
+        return Entry(
+            Settings.read(stored["settings"][task]),
+            build(DataStamp, stored["trained_on"][task]),
+            stored["sha256"][task],
+            replay and build(ReplayCount, replay),
+            design and tuple(design),
+            build(Times, stored["times"][task]),
+            hardware and build(Hardware, hardware),
+        )
+
+    def stored(self) -> Json:
+        return asdict(self) | {"settings": self.settings.stored(), "times": without_none(asdict(self.times))}
+
+
+@dataclass
+class Results:
+    path: Path
+    method: str
+    backbone: str = ""
+    entries: dict[str, Entry] = field(default_factory=dict)  # in the order of the stream
+    named: Board = field(default_factory=Board)
+    routed: Board = field(default_factory=Board)
+    on_disk: Json | None = None
+
+    @staticmethod
+    def read(path: Path, method: str | None) -> "Results":
+        def parse(stored: Json) -> Results:
+            entries = {task: Entry.read(stored, task) for task in stored["tasks"]}
+            routed = Board.read(stored["routed"]) if "routed" in stored else Board()
+            return Results(path, stored["method"], stored["backbone"], entries, Board.read(stored), routed)
+
+        return read_typed(path, method, parse)
+
+    def save(self) -> None:
+        """The file grows with the square of the tasks, so it is written once a stage, and only if it has changed."""
+        entries = {task: entry.stored() for task, entry in self.entries.items()}
+        stored: Json = {"format": FORMAT, "method": self.method, "backbone": self.backbone, "tasks": self.tasks}
+        stored |= self.named.stored()
+        for key in ("settings", "trained_on", "replay", "sha256", "times", "hardware"):
+            stored[key] = without_none({task: entry[key] for task, entry in entries.items()})
+        if designs := without_none({task: entry["design"] for task, entry in entries.items()}):
+            stored["design"] = designs
+        stored |= {"routed": self.routed.stored()} if self.routed != Board() else {}
+        if stored != self.on_disk:
+            write_json(self.path, stored)
+            self.on_disk = stored
+
+    @property
+    def tasks(self) -> list[str]:
+        return list(self.entries)
+
+    @property
+    def is_all_routed(self) -> bool:
+        return self.routed.scores.keys() == self.entries.keys()
+
+    def add_task(self, task: str, record: TaskRecord) -> None:
+        self.entries[task] = Entry(record.settings, record.trained_on, record.sha256, record.replay, record.design)
+
+    def remove_task(self, task: str) -> None:
+        self.entries.pop(task, None)
+        self.named.scores.pop(task, None)
+        self.named.stages = [stage for stage in self.named.stages if stage.after != task]
+        for stage in self.named.stages:
+            stage.scores.pop(task, None)
+            (stage.retained or {}).pop(task, None)
+        # Every task is a candidate for every input, so no routed score outlives a change.
+        self.routed = Board(stages=[stage for stage in self.routed.stages if task not in stage.scores])
+
+    def way_of(self, task: str) -> Way:
+        """That of a task's stored score, or the default if it has none."""
+        score = self.named.scores.get(task)
+        return score.way if score else Way("test", self.entries[task].settings.recipe.top_k)
+
+    def add_score(self, task: str, score: Score, seconds: float) -> None:
+        routed = self.routed.scores.get(task)
+        if routed and (routed.way, routed.data) != (score.way, score.data):
+            del self.routed.scores[task]
+        self.named.scores[task], self.entries[task].times.score_seconds = replace(score, status=MEASURED), seconds
+        self.update_last_stage()
+
+    def carry_over(self, task: str) -> None:
+        if task in self.named.scores:
+            self.named.scores[task] = replace(self.named.scores[task], status=CARRIED_OVER)
+            self.update_last_stage()
+
+    def update_last_stage(self) -> None:
+        if self.named.stages and self.named.stages[-1].after == self.tasks[-1]:  # nothing was learnt since
+            self.named.stages[-1].scores = self.named.snapshot()
+
+    @property
+    def awaits_stage(self) -> bool:
+        return all(stage.after != self.tasks[-1] for stage in self.named.stages)
+
+    def add_stage(self, retained: dict[str, Retention]) -> None:
+        """Record the scores after the last task, with the evidence that the others were retained."""
+        self.named.stages.append(Stage(self.tasks[-1], self.named.snapshot(), retained))
+
+    def add_routed(self, task: str, score: Score) -> None:
+        self.routed.scores[task] = score
+        if self.is_all_routed:
+            earlier = [stage for stage in self.routed.stages if stage.after != self.tasks[-1]]
+            self.routed.stages = [*earlier, Stage(self.tasks[-1], self.routed.snapshot())]
+
+
+def finished_results(place: Path) -> Results:
+    """The results in a run folder or a file, in which every task must have a score."""
+    path = place / "results.json" if place.is_dir() else place
+    with with_advice("Name a run folder, or the results.json of one."):
+        if not path.is_file():
+            raise BadFile(f"There is no {path}")
+        results = Results.read(path, None)
+    unscored = [task for task in results.tasks if task not in results.named.scores]
+    if unscored or not results.tasks:
+        raise UserError(f"{path} has no score for {', '.join(unscored) or 'any task'}. Let its command finish first.")
+    return results

@@ -1,0 +1,75 @@
+"""The envelope of every stored file: the number of its format, and for tensors a checksum that shows damage."""
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+from plumbing.errors import BadFile, UserError
+from plumbing.files import read_json, text_digest
+from plumbing.tensors import read_tensors, tensor_digest, write_tensors
+
+FORMAT = 1
+Json = dict[str, Any]  # as it stands in a file. It gets its type before it leaves app/store
+Value = TypeVar("Value")
+REMAKE = "Move it away and it will be made anew: the weights do not depend on it."
+
+
+def build(kind: Any, stored: Json) -> Any:
+    """A dataclass. A field that a file lacks gets its default, which has to mean what the code did without it."""
+    given = {field.name: stored[field.name] for field in fields(kind) if field.name in stored}
+    return kind(**{name: tuple(value) if isinstance(value, list) else value for name, value in given.items()})
+
+
+def without_none(stored: Json) -> Json:
+    return {key: value for key, value in stored.items() if value is not None}
+
+
+def check_format(path: Path, stored: Any) -> None:
+    if not isinstance(stored, dict) or not isinstance(stored.get("format"), int):
+        raise BadFile(f"{path} was not written by this program")
+    if stored["format"] > FORMAT:
+        raise UserError(f"{path} has format {stored['format']}, and this code reads {FORMAT}. Update the code.")
+
+
+def check_method(folder: Path, stored: str, wanted: str | None) -> None:
+    if wanted and stored != wanted:
+        raise UserError(f"{folder} is a run of the method {stored}. Name another folder.")
+
+
+def read_typed(path: Path, method: str | None, parse: Callable[[Json], Value]) -> Value:
+    """One of a run's JSON files. People edit those, so nothing in it is sure."""
+    check_format(path, stored := read_json(path))
+    check_method(path.parent, stored.get("method", method), method)
+    try:
+        return parse(stored)
+    except KeyError as error:
+        raise BadFile(f"{path} lacks an entry {error}") from None
+    except (TypeError, ValueError, AttributeError):
+        raise BadFile(f"{path} has an entry of the wrong kind") from None
+
+
+def checksum(tensors: Mapping[str, Tensor], stored: Json) -> str:
+    return text_digest(tensor_digest(tensors) + json.dumps(stored | {"sha256": ""}, sort_keys=True))
+
+
+def save_tensors(path: Path, kind: str, tensors: Mapping[str, Tensor], stored: Json) -> Json:
+    stored = stored | {"format": FORMAT}
+    stored["sha256"] = checksum(tensors, stored)
+    write_tensors(path, tensors, {kind: json.dumps(stored, sort_keys=True)})
+    return stored
+
+
+def load_tensors(path: Path, kind: str) -> tuple[dict[str, Tensor], Json]:
+    tensors, header = read_tensors(path)
+    try:
+        stored = json.loads(header[kind])
+    except (KeyError, TypeError, ValueError, RecursionError):
+        raise BadFile(f"{path} is no {kind} of this program's") from None
+    check_format(path, stored)
+    if stored.get("sha256") != checksum(tensors, stored):
+        raise BadFile(f"{path} has been damaged or altered: its checksum is wrong")
+    return tensors, stored

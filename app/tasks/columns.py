@@ -1,0 +1,277 @@
+"""Which of a file's columns are the context, the question and the answer, and their values as text.
+
+Every column is accounted for: it is used, or if it holds text it is named in the notes.
+"""
+
+import json
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from app.tasks.formats import read_records
+from app.tasks.json_rows import chat_in
+from app.tasks.records import NoAnswers, Record, counted, fold
+from plumbing.console import listed
+from plumbing.errors import BadFile
+
+USUAL_NAMES = {
+    "context": ("context", "text", "sentence", "input"),
+    "question": ("question", "instruction"),
+    "answer": ("answer", "answers", "label", "category", "output"),
+}
+SECOND_NAMES = {"context": ("prompt",), "question": (), "answer": ("response", "completion", "labels")}
+SPEAKERS = {
+    "system": "system",
+    "developer": "system",
+    "user": "user",
+    "human": "user",
+    "assistant": "assistant",
+    "gpt": "assistant",
+}
+Columns = dict[str, str]  # role -> a column's name, dotted path or number. Empty, if the file has no such column
+
+
+@dataclass(frozen=True)
+class Entry:
+    record: Record
+    context: str
+    question: str
+    answers: tuple[str, ...]
+
+
+def parse_columns(text: str) -> Columns:
+    """`context=mr,answer=ref` -> {"context": "mr", "answer": "ref"}. A name may hold a comma."""
+    pairs = [part.partition("=") for part in re.split(r",(?=[^,]*=)", text)]
+    columns = {fold(role): name.strip() for role, _, name in pairs}
+    names = [fold(name) for name in columns.values() if name]
+    if len(columns) < len(pairs) or columns.keys() - USUAL_NAMES or not all(equals for _, equals, _ in pairs):
+        raise ValueError(f"expected context=NAME,question=NAME,answer=NAME, or some of those, not {text!r}")
+    if len(set(names)) < len(names) or "0" in names:
+        raise ValueError(f"{text!r} has to name a different column for each role. Numbers count from 1")
+    return columns
+
+
+def candidates(names: Collection[str], given: Columns, roles: Iterable[str]) -> dict[str, list[str]]:
+    """For each role that some column could play, those columns: the given one, or by a usual name, or a second one."""
+    taken = {fold(name) for name in given.values()}
+
+    def called(wanted: Iterable[str]) -> list[str]:
+        return [name for name in names if fold(name) in wanted]
+
+    found = {r: called({fold(given[r])} - {""} if r in given else set(USUAL_NAMES[r]) - taken) for r in roles}
+    if "context" not in given and not found["context"] and not found["question"]:
+        found["context"] = called(set(SECOND_NAMES["context"]) - taken)
+    if "answer" in found and "answer" not in given:
+        second, usual = called(set(SECOND_NAMES["answer"]) - taken), list(map(fold, found["answer"]))
+        # Beside an instruction and its response, "category" more often names the kind of instruction than the answer.
+        if not usual or (usual == ["category"] and called(["instruction", "question", "prompt"])):
+            found["answer"] += second
+    return {role: columns for role, columns in found.items() if columns}
+
+
+def missing_roles(found: Mapping[str, object], given: Columns, roles: Iterable[str]) -> list[str]:
+    needed = {"context": "question" not in found, "question": False, "answer": True}
+    return [role for role in roles if role not in found and (needed[role] or given.get(role))]
+
+
+def texts_in(value: Any, path: str = "") -> Iterator[tuple[str, str]]:
+    """Every text that is no number, however deep, with its dotted path."""
+    if isinstance(value, list | dict):
+        for key, part in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from texts_in(part, f"{path}.{key}".removeprefix("."))
+    elif isinstance(value, str) and not re.fullmatch(r"[-+\d.,\s]*", value):
+        yield path, value
+
+
+def advice_on_nesting(record: Record) -> str:
+    """Empty for a flat record."""
+    values = list(record.fields.values())
+    if values and all(isinstance(v, list) or (isinstance(v, dict) and all(map(str.isdecimal, v))) for v in values):
+        return 'The file is laid out by column. Save an object for each example, as pandas does with orient="records"'
+    paths = [path for path, _ in texts_in(record.fields) if path not in record.fields]
+    return (
+        f"Name nested fields by their paths, as in --columns context=PATH,answer=PATH. It has {listed(paths, 12, 80)}"
+        * bool(paths)
+    )
+
+
+def column_names(records: list[Record], given: Columns) -> list[str]:
+    # JSON's objects may spell a key differently from one to the next.
+    names = {fold(name): name.strip() for record in records for name in record.fields}
+    paths = [name for name in given.values() if "." in name and fold(name) not in names]
+    return [*names.values(), *(path for path in paths if any(cell(r, path) is not None for r in records))]
+
+
+def choose_columns(records: list[Record], given: Columns, roles: list[str], advice: str) -> Columns:
+    found = candidates(names := column_names(records, given), given, roles)
+    if missing := missing_roles(found, given, roles):
+        raise (NoAnswers if missing == ["answer"] else BadFile)(
+            f"{records[0].place}: found no column for the {' or the '.join(missing)} among {listed(names, 12, 30)}. "
+            + (advice_on_nesting(records[0]) or advice)
+        )
+    for role, columns in found.items():
+        if len(columns) > 1:
+            either = " or ".join(map(repr, columns))
+            raise BadFile(f"{records[0].place}: the {role} could be {either}. Use --columns {role}=NAME")
+    return {role: columns[0] for role, columns in found.items()}
+
+
+def cell(record: Record, column: str | None, absent: Any = None) -> Any:
+    """By its name, or else by a dotted path of keys and of places in lists, which count from 0."""
+    values = [value for name, value in record.fields.items() if column and fold(name) == fold(column)]
+    if len(values) > 1:
+        raise BadFile(f"{record.place}: {len(values)} columns are called {column!r}. Rename all but one")
+    if values or not column or "." not in column:
+        return values[0] if values else absent
+    key, _, rest = column.partition(".")
+    inner = cell(record, key)
+    inner = {str(place): part for place, part in enumerate(inner)} if isinstance(inner, list) else inner
+    return cell(Record(record.place, inner), rest, absent) if isinstance(inner, dict) else absent
+
+
+def as_text(value: Any, record: Record, role: str) -> str:
+    if isinstance(value, list | dict):
+        advice = advice_on_nesting(record) or "Give each example an object of its own, with plain values"
+        raise BadFile(f"{record.place}: the {role} is {json.dumps(value)[:40]}, not a text. {advice}")
+    return "" if value is None else value.strip() if isinstance(value, str) else json.dumps(value)
+
+
+def as_answers(value: Any, record: Record) -> tuple[str, ...]:
+    """A list is several right answers. SQuAD keeps each under "text", and Hugging Face's copy keeps the list there."""
+
+    def unwrap(value: Any) -> Any:
+        return value.get("text", value) if isinstance(value, dict) else value
+
+    values = unwrap(value) if isinstance(unwrap(value), list) else [value]
+    if len(values) > 1 and all(isinstance(part, int | float) for part in values):
+        raise BadFile(
+            f"{record.place}: the answer is a list of numbers, {json.dumps(values)[:40]}, such as one-hot labels are. "
+            "Give each row one label, as its name or its number"
+        )
+    return tuple(text for value in values if (text := as_text(unwrap(value), record, "answer")))
+
+
+def plain_spelling(answer: str) -> str:
+    """Spreadsheets turn true into TRUE, and 1 into 1.0."""
+    if re.fullmatch(r"-?\d+([.,]\d+)?", answer):
+        return re.sub(r"(\.0+|,00?)$", "", answer)
+    return answer.lower() if answer.lower() in ("true", "false") else answer
+
+
+def respell(answers: set[str], taught: Collection[str] = ()) -> dict[str, str]:
+    """Plainly where all answers are numbers or all are truth values, and always as the `taught` ones are spelt."""
+    every = [*answers, *taught]
+    is_uniform = any(all(re.fullmatch(kind, a) for a in every) for kind in (r"(?i)true|false", r"-?\d+([.,]\d+)?"))
+    theirs = {plain_spelling(answer): answer for answer in sorted(taught)}
+    own = {answer: plain_spelling(answer) if is_uniform else answer for answer in answers}
+    return {a: a if a in taught else theirs.get(plain_spelling(a), own[a]) for a in answers}
+
+
+def as_columns(record: Record, notes: list[str]) -> Record:
+    """A chat as the columns system, user and assistant. The last reply is the answer, to all that came before it."""
+    if not (key := chat_in(record.fields)):
+        return record
+    turns = []
+    for turn in record.fields[key]:
+        speaker, content = turn.get("role", turn.get("from")), turn.get("content", turn.get("value"))
+        if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
+            content = "\n".join(part["text"] for part in content)
+        if (speaker := str(speaker).strip().lower()) not in SPEAKERS or not isinstance(content, str | None):
+            raise BadFile(
+                f"{record.place}: a turn is not a text from {', '.join(SPEAKERS)}. Mend it, or remove the chat"
+            )
+        turns.append((SPEAKERS[speaker], content or ""))
+    reply = turns.pop()[1] if turns[-1][0] == "assistant" else ""
+    system, said = ([text for who, text in turns if (who == "system") == wanted] for wanted in (True, False))
+    notes += [record.place] * (len(said) > 1)
+    others = {name: value for name, value in record.fields.items() if name != key}
+    return Record(record.place, others | {"system": "\n".join(system), "user": "\n".join(said), "assistant": reply})
+
+
+def check_repeats(columns: Columns, entries: list[Entry]) -> None:
+    """A context that is a template around another column and the answer would give the answer away."""
+    some = [entry for entry in entries[:200] if entry.answers]
+    for name in some[0].record.fields if len(some) > 2 else ():
+        rests = []
+        for entry in some:
+            other = entry.record.fields.get(name)
+            is_input = isinstance(other, str) and (" " in other.strip() or name == columns.get("question"))
+            if is_input and (other := str(other).strip()) and other in entry.context:
+                rest = entry.context.replace(other, "", 1)
+                rests += [rest.replace(entry.answers[0], "", 1)] * (entry.answers[0] in rest)
+        if 2 * len(rests) > len(some) and len(set(rests)) <= max(1, len(rests) // 4):
+            raise BadFile(
+                f"{some[0].record.place}: the column {columns['context']!r} only repeats {name!r} and "
+                f"{columns['answer']!r}, so it would give the answer away. Use --columns context={name}"
+            )
+
+
+def read_entries(
+    path: Path,
+    given: Columns,
+    with_answers: bool = True,
+    advice: str = "",
+    notes: list[str] | None = None,
+    taught: Collection[str] = (),
+) -> tuple[Columns, list[Entry]]:
+    """The columns that were used, and an entry for each record. `advice` is for columns that cannot be found."""
+    form, notes = "--columns context={}" + ",answer={}" * with_answers, [] if notes is None else notes
+    advice = advice or f"Use {form.format('NAME', 'NAME')}, or for a file without a header, {form.format(1, 2)}"
+    roles = [role for role in USUAL_NAMES if with_answers or role != "answer"]
+    names = [name for name in given.values() if name]
+    numbered = max(map(int, names)) if names and all(re.fullmatch(r"[0-9]{1,3}", name) for name in names) else 0
+
+    def roles_in(cells: list[str]) -> int:
+        if numbered:
+            by_number = {str(number): fold(cell) for number, cell in enumerate(cells, start=1)}
+            return all(by_number.get(name) in USUAL_NAMES[r] + SECOND_NAMES[r] for r, name in given.items() if name)
+        found = candidates(cells, given, USUAL_NAMES)
+        return 0 if missing_roles(found, given, roles) else len(found)
+
+    records = read_records(path, roles_in, numbered, not with_answers and not names, notes)
+    if with_answers:
+        blank = {r.place for r in records if r.fields and all(value == "" for value in r.fields.values())}
+        notes += counted([record.place for record in records if record.place in blank], "blank, left out")
+        records = [record for record in records if record.place not in blank]
+    try:
+        if not records:
+            raise BadFile("line 1: no examples follow. Name a file that has some")
+        return entries_of(records, given, roles, advice, notes, taught)
+    except BadFile as error:
+        raise type(error)(f"{path}, {error}") from None
+
+
+def entries_of(
+    records: list[Record], given: Columns, roles: list[str], advice: str, notes: list[str], taught: Collection[str]
+) -> tuple[Columns, list[Entry]]:
+    flat, second = records, {name for names in SECOND_NAMES.values() for name in names} - set(given.values())
+    usual = candidates([name for name in column_names(records, given) if fold(name) not in second], given, roles)
+    if missing_roles(usual, given, roles) and any(chat_in(record.fields) for record in records):
+        long: list[str] = []
+        flat = [as_columns(record, long) for record in records]
+        given = {"context": "user", "question": "system", "answer": "assistant"} | given
+        notes += counted(long, "with several turns, which are all joined as the context of the last reply")
+    columns, entries = choose_columns(flat, given, roles, advice), []
+    answers = [as_answers(cell(record, columns.get("answer")), record) for record in flat]
+    spelling = respell({answer for some in answers for answer in some}, taught)
+    for as_written, record, some in zip(records, flat, answers, strict=True):
+        context, question = (as_text(cell(record, columns.get(role)), record, role) for role in roles[:2])
+        if some and all(cell(record, columns.get(role), absent=...) is ... for role in roles[:2]):
+            raise BadFile(f"{record.place}: the input is missing. Add it, or put quotes around a text of two lines")
+        entries.append(Entry(as_written, context, question, tuple(dict.fromkeys(spelling[a] for a in some))))
+    if "context" in columns and "context" not in given:
+        check_repeats(columns, entries)
+    used = {fold(name) for column in columns.values() for name in (column, column.partition(".")[0])}
+    unused = {n: r.place for r in flat[::-1] for n, v in r.fields.items() if fold(n) not in used and any(texts_in(v))}
+    if unused:
+        shown = ", ".join(f"{name[:40]!r} ({place})" for name, place in list(unused.items())[:30])
+        notes.append(f"{len(unused)} column(s) hold text and are not used: {shown}")
+    return columns, entries
+
+
+def account(path: Path, columns: Columns, entries: list[Entry]) -> str:
+    """How a file was read."""
+    used = ", ".join(f"{role} = {column!r}" for role, column in columns.items())
+    return f"{path.name}: {len(entries):,} rows from {entries[0].record.place} on, with {used}"

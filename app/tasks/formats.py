@@ -1,0 +1,38 @@
+"""Telling a file's format by its content, whatever it is called (docs/files.md)."""
+
+import csv
+import re
+from pathlib import Path
+
+from app.tasks.json_rows import json_records
+from app.tasks.records import MAX_FIELD_CHARACTERS, Record, RolesIn
+from app.tasks.tables import headed_records, numbered_records
+from plumbing.errors import BadFile
+from plumbing.files import read_text
+
+MAX_FILE_BYTES = 500_000_000
+# Even under a comment or a code fence, which JSON forbids, so that the error names that cause.
+LOOKS_LIKE_JSON = re.compile(r"""(\s*(//|#|```).*\n){0,50}\s*(\{\s*["'}]|\[\s*[\[\]{"])""")
+BACKSLASH = 'The file has a backslash before a quote, which CSV does not know: write "" for each \\"'
+
+
+def read_records(path: Path, roles_in: RolesIn, numbered: int, or_lines: bool, notes: list[str]) -> list[Record]:
+    """With `numbered` columns there need be no header. With `or_lines`, a file that is no table has a text a line."""
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise BadFile(f"{path} is larger than {MAX_FILE_BYTES // 10**6} MB. Use a part of it")
+    try:
+        text = read_text(path)
+    except BadFile as error:
+        raise BadFile(f"{error}. Save it as CSV or JSON, in UTF-8") from None
+    lines, is_json = [line + "\n" for line in text.rstrip("\n").split("\n")], LOOKS_LIKE_JSON.match(text)
+    csv.field_size_limit(MAX_FIELD_CHARACTERS)
+    try:
+        if not text.strip():
+            raise BadFile("line 1: the file is empty. Name one that has examples")
+        if is_json:
+            return list(json_records(text, roles_in))
+        if numbered:
+            return numbered_records(lines, roles_in, numbered, notes)
+        return headed_records(lines, roles_in, or_lines, notes)
+    except BadFile as error:
+        raise type(error)(f"{path}, {error}" + f". {BACKSLASH}" * ('\\"' in text and not is_json)) from None

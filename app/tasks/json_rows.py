@@ -1,0 +1,87 @@
+"""Records from JSON, JSON Lines or SQuAD."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from app.tasks.records import MAX_FIELD_CHARACTERS, TOO_LONG, Record, RolesIn
+from plumbing.errors import BadFile
+
+MAX_DEPTH = 32
+TOO_DEEP = f"lists and objects are nested more than {MAX_DEPTH} deep. Flatten them"
+CHATS = ("messages", "conversations")
+
+
+def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(found := dict(pairs)) < len(pairs):
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"an object has the key {key!r} twice")
+    return found
+
+
+def check_limits(value: Any, depth: int = 0) -> None:
+    if depth > MAX_DEPTH:
+        raise RecursionError
+    if isinstance(value, str) and len(value) > MAX_FIELD_CHARACTERS:
+        raise OverflowError
+    if isinstance(value, list | dict):
+        for part in value.values() if isinstance(value, dict) else value:
+            check_limits(part, depth + 1)
+
+
+def json_values(text: str) -> Iterator[tuple[int, Any]]:
+    """Each value with the line that it starts on. JSON is one value, and JSON Lines is many."""
+    decoder = json.JSONDecoder(object_pairs_hook=unique_keys, parse_constant=lambda _: None)  # NaN is a missing value
+    visible, line, start, end = re.compile(r"[^\s\ufeff]"), 1, 0, 0
+    while match := visible.search(text, end):
+        line, start = line + text.count("\n", start, match.start()), match.start()
+        try:
+            value, end = decoder.raw_decode(text, start)
+            check_limits(value)
+        except json.JSONDecodeError as error:
+            raise BadFile(f"line {error.lineno}: not valid JSON ({error.msg}). Mend it, or export it again") from None
+        except ValueError as error:
+            raise BadFile(f"from line {line} on: {str(error).partition(';')[0]}. Mend it") from None
+        except (RecursionError, OverflowError) as error:
+            raise BadFile(f"from line {line} on: {TOO_DEEP if type(error) is RecursionError else TOO_LONG}") from None
+        yield line, value
+
+
+def chat_in(fields: dict[str, Any]) -> str | None:
+    """The key of a list of turns, each with its speaker, as OpenAI and ShareGPT write them."""
+    for key in CHATS:
+        turns = fields.get(key)
+        speaks = isinstance(turns, list) and turns and all(isinstance(turn, dict) for turn in turns)
+        if speaks and any(fields[key][0].keys() >= keys for keys in ({"role", "content"}, {"from", "value"})):
+            return key
+    return None
+
+
+def json_records(text: str, roles_in: RolesIn) -> Iterator[Record]:
+    values = list(json_values(text))
+    items = [(f"line {line}", value) for line, value in values]
+    if len(values) == 1:
+        whole = values[0][1]
+        if isinstance(whole, dict) and "qas" not in whole and not chat_in(whole) and not roles_in(list(whole)):
+            # As in {"data": [...]}
+            lists = [part for part in whole.values() if isinstance(part, list) and part and isinstance(part[0], dict)]
+            whole = lists[0] if len(lists) == 1 else whole
+        if isinstance(whole, list):
+            items = [(f"item {number}", item) for number, item in enumerate(whole, start=1)]
+    for place, item in items:
+        yield from flatten(place, item, {})
+
+
+def flatten(place: str, item: Any, outer: dict[str, Any]) -> Iterator[Record]:
+    """SQuAD nests questions in paragraphs, and those in articles. Each question is a record, with all around it."""
+    if not isinstance(item, dict):
+        raise BadFile(f'{place}: expected an object, such as {{"text": "...", "label": "..."}}. Mend it, or remove it')
+    fields = outer | item
+    for key, word in (("paragraphs", "paragraph"), ("qas", "question")):
+        if isinstance(item.get(key), list):
+            for number, inner in enumerate(fields.pop(key), start=1):
+                yield from flatten(f"{place}, {word} {number}", inner, fields)
+            return
+    yield Record(place, fields)

@@ -1,1 +1,0 @@
-"""What the commands put around the method: flags -> tasks -> the method -> the run folder -> tables."""

@@ -1,0 +1,69 @@
+"""Reading and writing safetensors: the length of a JSON header in 8 bytes, that header, and the tensors' bytes."""
+
+import hashlib
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from plumbing.errors import BadFile, is_out_of_memory
+from plumbing.files import atomic
+
+DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+
+
+def raw_bytes(tensor: Tensor) -> memoryview:
+    return tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().data
+
+
+def tensor_digest(tensors: Mapping[str, Tensor]) -> str:
+    digest = hashlib.sha256()
+    for name in sorted(tensors):
+        digest.update(f"{name}{list(tensors[name].shape)}".encode())
+        digest.update(raw_bytes(tensors[name]))
+    return digest.hexdigest()
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str]) -> None:
+    dtype_names = {dtype: name for name, dtype in DTYPES.items()}
+    header: dict[str, Any] = {"__metadata__": metadata}
+    end = 0
+    for name in sorted(tensors):
+        tensor = tensors[name]
+        start, end = end, end + tensor.nbytes
+        header[name] = {"dtype": dtype_names[tensor.dtype], "shape": list(tensor.shape), "data_offsets": [start, end]}
+    text = json.dumps(header, sort_keys=True).encode()
+    text += b" " * (-len(text) % 8)
+    with atomic(path) as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for name in sorted(tensors):
+            file.write(raw_bytes(tensors[name]))
+
+
+def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """The floating-point tensors of a safetensors file, and its metadata."""
+    size, tensors = path.stat().st_size, {}
+    with path.open("rb") as file:
+        try:
+            header_size = int.from_bytes(file.read(8), "little")
+            header = json.loads(file.read(min(header_size, size)))
+            metadata = dict(header.pop("__metadata__", {}))
+            for name, entry in header.items():
+                if entry["dtype"] not in DTYPES:
+                    continue
+                dtype, (start, end) = DTYPES[entry["dtype"]], entry["data_offsets"]
+                fits = 0 <= start <= end <= size - 8 - header_size
+                if not fits or end - start != math.prod(entry["shape"]) * dtype.itemsize:
+                    raise ValueError
+                tensors[name] = torch.empty(entry["shape"], dtype=dtype)
+                file.seek(8 + header_size + start)
+                file.readinto(raw_bytes(tensors[name]))
+        except (ValueError, KeyError, TypeError, AttributeError, RuntimeError) as error:
+            if is_out_of_memory(error):
+                raise
+            raise BadFile(f"{path} is cut off, or is not a safetensors file") from None
+    return tensors, metadata

@@ -1,0 +1,68 @@
+"""Starting and ending the processes that torchrun makes. workers.py has what they do together."""
+
+import io
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from importlib import import_module
+
+import torch
+import torch.distributed as dist
+
+from plumbing.devices import pick_device
+from plumbing.errors import UserError
+from plumbing.process import on_stop_signal
+from plumbing.workers import backward_together, connection, from_leader
+
+PATIENCE = timedelta(days=1)  # the helpers wait while the leader downloads and scores
+
+
+def help_leader(device: torch.device) -> None:
+    """A message is a new model, a step's arguments, or None for the end."""
+    while (message := from_leader()) is not None:
+        if isinstance(message, io.BytesIO):
+            message.seek(0)
+            model, backward = torch.load(message, device, weights_only=False)  # from our own leader, not from a file
+        else:
+            backward_together(model, backward, *message)
+
+
+def disband() -> None:
+    with connection():
+        dist.barrier()  # so that nobody hangs up while the last message is still on its way
+    dist.destroy_process_group()
+
+
+@contextmanager
+def workers(device_name: str | None) -> Iterator[torch.device]:
+    """Gives this process its device. Only the leader, or a process on its own, goes on into the `with`."""
+    device = pick_device(device_name)
+    if int(os.environ.get("WORLD_SIZE", "1")) == 1 or "LOCAL_RANK" not in os.environ:
+        yield device
+        return
+    if device.type == "cuda":
+        local_rank, n_gpus = int(os.environ["LOCAL_RANK"]), torch.cuda.device_count()
+        if device.index is not None or local_rank >= n_gpus:
+            raise UserError(
+                f"Each worker needs a GPU of its own. Give torchrun --nproc-per-node {n_gpus} or less, "
+                "and choose GPUs with CUDA_VISIBLE_DEVICES, not with --device."
+            )
+        torch.cuda.set_device(device := torch.device("cuda", local_rank))
+    elif device.type != "cpu":
+        raise UserError(f"Several workers cannot share --device {device_name}. Use cpu or cuda, or leave out torchrun.")
+    # torch imports this when it likes. Were that later, the module would hold on to the group, whose threads would
+    # then outlive disband() and could abort the process as it exits.
+    import_module("torch.distributed.nn")
+    with connection():
+        dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=PATIENCE)
+    if dist.get_rank() > 0:
+        with on_stop_signal(signal.SIG_IGN):  # the leader needs its helpers to finish the step that it will save
+            help_leader(device)
+        disband()
+        sys.exit(0)
+    yield device
+    from_leader(None)
+    disband()
