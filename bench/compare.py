@@ -15,10 +15,11 @@ import torch
 
 from app.commands.flags import count
 from app.store.hardware import hardware
-from bench.harness import Apart, Steps, cut, length, parser_for, print_ratios, workload
+from app.store.run import Run
+from bench.harness import Apart, Steps, cut, length, parser_for, print_ratios, read_run, workload
 from bench.sides import CPU, Ours, Peer, peer_precisions
 from data import batches
-from gpt2 import GPT2, load_gpt2
+from gpt2 import GPT2
 from plumbing.console import say
 from plumbing.devices import pick_device
 from plumbing.errors import UserError
@@ -28,7 +29,7 @@ from plumbing.process import command
 def matmul_rate(device: torch.device) -> float:
     """FLOP/s of the feed-forward network's product on 512 tokens, kept up for 60 calls as training has to keep it."""
     shapes = (512, 3072), (768, 3072), (512, 768)
-    precision = getattr(torch, hardware(device)["precision"])
+    precision = getattr(torch, hardware(device).precision)
     x, weight, out = (torch.randn(shape, dtype=precision, device=device) for shape in shapes)
     torch.mm(x, weight.T, out=out)[0, 0].item()  # which waits for a GPU
     started = time.perf_counter()
@@ -56,14 +57,14 @@ def padding(steps: Steps) -> float:
     return 1 - sum(map(sum, lengths)) / sum(len(step) * max(step) for step in lengths)
 
 
-def race(run: AdapterRun, model: GPT2, task: str, flags: Namespace, device: torch.device) -> dict[str, float]:
+def race(run: Run, task: str, flags: Namespace, device: torch.device) -> dict[str, float]:
     """Print one task's speeds, and return its ratios."""
-    steps, questions = workload(run, model, task, flags)
+    steps, questions = workload(run, task, flags)
     examples = [example for step in steps for example in step]
     by_length = cut(sorted(examples, key=length), len(steps[0]))
     at_random = cut(random.Random(0).sample(examples, len(examples)), len(steps[0]))
 
-    files = run.model_place(None), run.weights_path(task)
+    files = run.model_place(), run.weights.path(task)
     precisions = peer_precisions(device)
     # In bfloat16 the two sides round differently, which changes some answers.
     tolerance, most_changed = (1e-3, 0.0) if precisions == ["float32"] else (0.1, 0.1)
@@ -107,7 +108,9 @@ def race(run: AdapterRun, model: GPT2, task: str, flags: Namespace, device: torc
     for name, values in speeds.items():
         print(f"  {name:<26} {median(values):6.2f} ({min(values):.2f} to {max(values):.2f})")
     train, grouped, shuffled, answers, their_answers = map(median, speeds.values())
-    flops = useful_flops(model, run.read_metadata(task)["settings"]["widths"], steps) * train / len(examples)
+    shape = run.records[task].settings.shape
+    assert shape
+    flops = useful_flops(run.model, shape[0], steps) * train / len(examples)
     tried = ", ".join(f"{size}: {len(questions) / seconds:.2f}" for size, (_, seconds) in trials.items())
     print(f"  the peer is fastest in {to_train} for training, and in {to_answer} for answering")
     print(f"  the peer answers in batches of {best}, the best of one try each ({tried})")
@@ -132,11 +135,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     with command():
         if not find_spec("adapters") or not find_spec("transformers"):
             raise UserError("The peer is not installed. Run: pip install -r requirements-dev.txt")
-        run = AdapterRun(flags.run, flags.data_dir)
-        run.require()
+        run = read_run(flags.run, flags.data_dir, CPU)
         print(hardware(device := pick_device(flags.device)))
-        model = load_gpt2(run.model_place(None), CPU)
-        print_ratios({task: race(run, model, task, flags, device) for task in run.learnt()})
+        print_ratios({task: race(run, task, flags, device) for task in run.records})
 
 
 if __name__ == "__main__":

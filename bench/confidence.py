@@ -8,7 +8,6 @@ from pathlib import Path
 from statistics import mean
 
 import numpy as np
-from commands.evaluate import load_split
 
 from app.commands.answering import LoadedRun, find_routes, respond
 from app.commands.flags import DATA_DIR_HELP, count
@@ -17,8 +16,8 @@ from app.tasks.names import parse_task
 from app.tasks.own import OwnSource
 from app.tasks.source import load
 from app.tasks.splits import subset
+from bench.harness import read_run
 from data import Example
-from gpt2 import load_gpt2
 from plumbing.devices import pick_device
 from plumbing.process import command
 from route import Router
@@ -52,11 +51,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--data-dir", metavar="DIR", default=os.environ.get("LIFELONG_DATA"), help=DATA_DIR_HELP)
     flags = parser.parse_args(argv)
     with command():
-        run = AdapterRun(flags.run, flags.data_dir)
-        run.require()
-        run.read(model := load_gpt2(run.model_place(None), pick_device(None)))
-        loaded, built_in = LoadedRun(model, run), DataFolder(Path(flags.data_dir or download_folder()))
-        by_task = {task: subset(load_split(run, task, flags.split)[0], flags.limit) for task in loaded.tasks}
+        run = read_run(flags.run, flags.data_dir, pick_device(None))
+        loaded, built_in = LoadedRun(run), DataFolder(Path(flags.data_dir or download_folder()))
+        by_task = {task: subset(run.examples(task, flags.split)[0], flags.limit) for task in loaded.tasks}
         answered = ask(loaded, [example for some in by_task.values() for example in some])
         known, right, wrong = ([v for v, ok in answered if ok in kind] for kind in ({True, False}, {True}, {False}))
         for low, high in pairwise(BANDS):
@@ -70,7 +67,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         # Tasks are learnt apart, so a router that lacks one gives exactly the run that never saw it.
         statistics, areas = run.route_statistics(), []
         for left_out, outside in by_task.items():
-            loaded.router = Router(model, {task: statistics[task] for task in by_task if task != left_out})
+            loaded.router = Router(run.model, {task: statistics[task] for task in by_task if task != left_out})
             inside = [example for task in loaded.router.tasks for example in by_task[task]]
             areas.append(auroc(values(loaded, inside), values(loaded, outside)))
         print(f"AUROC, each task's labels left out in turn: {mean(areas):.1f} ({min(areas):.1f} to {max(areas):.1f})")

@@ -10,10 +10,12 @@ from pathlib import Path
 from statistics import geometric_mean, mean
 from typing import Any
 
+import torch
+
 from app.commands.flags import count
+from app.store.run import Run
 from app.tasks.source import load
-from data import Encoded, encode, plan_epoch
-from gpt2 import GPT2
+from data import Encoded, encode_all, plan_epoch
 
 Steps = list[list[Encoded]]
 side: Any  # in a side's process, that side
@@ -61,6 +63,14 @@ def parser_for(name: str, description: str | None, steps: int, answers: int) -> 
     return parser
 
 
+def read_run(folder: Path, data_dir: str | None, device: torch.device) -> Run:
+    run = Run(folder, "adapters", data_dir)
+    run.require()
+    run.load_backbone(None, device)
+    run.read()
+    return run
+
+
 def length(example: Encoded) -> int:
     return len(example.prompt) + len(example.answer)
 
@@ -76,15 +86,12 @@ def windows(ordered: list[Encoded], n_windows: int, size: int) -> list[Encoded]:
     return [example for start in starts for example in ordered[start : start + size]]
 
 
-def workload(run: AdapterRun, model: GPT2, task: str, flags: argparse.Namespace) -> tuple[Steps, list[Encoded]]:
+def workload(run: Run, task: str, flags: argparse.Namespace) -> tuple[Steps, list[Encoded]]:
     """Training steps, from short examples to long ones and shuffled as train.py would, and test examples."""
-    metadata = run.read_metadata(task)
-    settings, source = metadata["settings"], run.source(task, metadata["settings"]["sample"])
-    size, share = settings["batch_size"], settings["share"]
-    train, test = (
-        encode(model, load(source, task, split)[0], metadata["answer_limit"], settings["question_first"])
-        for split in ("train", "test")
-    )
+    record = run.records[task]
+    source, recipe = run.source(task, record.settings.sample), record.settings.recipe
+    size, share = recipe.batch_size, recipe.share
+    train, test = (encode_all(run.model, record.form, load(source, task, split)[0]) for split in ("train", "test"))
     groups = sorted(plan_epoch(train, 1, share, seed=0), key=lambda group: mean(map(length, group)))
     chosen = windows([example for group in groups for example in group], flags.steps, size)
     steps = cut([example for group in plan_epoch(chosen, 1, share, seed=0) for example in group], size)

@@ -10,12 +10,13 @@ from app.commands.flags import DATA_DIR_HELP, count
 from app.tasks.builtin import DataFolder, download_folder
 from app.tasks.names import parse_task
 from app.tasks.own import OwnSource
-from app.tasks.source import load
+from app.tasks.source import Source, load
 from data import Task
 from gpt2 import load_gpt2
 from plumbing.devices import pick_device
 from plumbing.process import command
 from route import Router, route_statistics
+from speed import tune
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -29,9 +30,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--data-dir", metavar="DIR", default=os.environ.get("LIFELONG_DATA"), help=DATA_DIR_HELP)
     flags = parser.parse_args(argv)
     with command():
-        model, built_in = load_gpt2(flags.model, pick_device(None)), DataFolder(Path(flags.data_dir or download_folder()))
-        sources = {task: OwnSource(files, {}) if files else built_in for task, files in map(parse_task, flags.tasks)}
-        tasks = [Task(t, load(s, t, "train")[0], tuple(s.grading(t)["labels"] or ())) for t, s in sources.items()]
+        model = tune(load_gpt2(flags.model, pick_device(None)))
+        built_in = DataFolder(Path(flags.data_dir or download_folder()))
+        sources: dict[str, Source] = {
+            task: OwnSource(files, {}) if files else built_in for task, files in map(parse_task, flags.tasks)
+        }
+        tasks = [Task(t, load(s, t, "train")[0], s.grading(t).labels) for t, s in sources.items()]
         by_task = {task.name: route_statistics(model, task) for task in tasks}
         router, shares = Router(model, by_task, flags.context_only), []
         for task, source in sources.items():

@@ -6,7 +6,6 @@ than the data would show, and ten times SST takes minutes, not hours.
 
 import argparse
 import csv
-import json
 import os
 import shutil
 import tempfile
@@ -15,19 +14,20 @@ from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import asdict
 from pathlib import Path
 
-import train
 from app.commands.flags import DATA_DIR_HELP, count
+from app.commands.train import main as train
+from app.store.results import finished_results
 from app.tasks.builtin import DataFolder, download_folder
 from bench.harness import Apart
 from gpt2 import GPT2, Config
 from plumbing.files import write_json
-from plumbing.pretrained import find
+from plumbing.hub import find_model
 from plumbing.process import command
 from plumbing.tensors import write_tensors
 
 
 def write_small_model(folder: Path) -> None:
-    files, config = find("gpt2"), Config(n_layer=1, n_head=2, n_embd=32)
+    files, config = find_model("gpt2"), Config(n_layer=1, n_head=2, n_embd=32)
     write_json(folder / "config.json", asdict(config) | {"model_type": "gpt2"})
     for name in ("vocab.json", "merges.txt"):
         shutil.copyfile(files.paths[name], folder / name)
@@ -46,13 +46,13 @@ def write_copies(source: DataFolder, target: DataFolder, copies: int) -> None:
             writer = csv.writer(file)
             writer.writerow(["label", "sentence"])
             for copy in range(copies):
-                writer.writerows([int(row["answers"][0] == "positive"), f"{copy} {row['context']}"] for row in rows)
+                writer.writerows([int(row.answers[0] == "positive"), f"{copy} {row.context}"] for row in rows)
 
 
 class Command:
     def run(self, argv: list[str]) -> None:
         with open(os.devnull, "w", encoding="utf-8") as nowhere, redirect_stdout(nowhere), redirect_stderr(nowhere):
-            train.main(argv)
+            train(argv)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -70,9 +70,9 @@ def main(argv: Sequence[str] | None = None) -> None:
             with Apart(Command) as side:
                 side.peak_gigabytes()  # so that starting Python is not timed
                 seconds, peak = side.timed("run", [str(word) for word in words])[1], side.peak_gigabytes()
-            results = json.loads((run / "results.json").read_text(encoding="utf-8"))
-            training, scoring = (results["times"]["sst"][key] for key in ("train_seconds", "score_seconds"))
-            print(f"{results['trained_on']['sst']['examples']:8,}{seconds:11.1f}{training:12}{scoring:11}{peak:9.2f}")
+            entry = finished_results(run).entries["sst"]
+            training, scoring = entry.times.train_seconds, entry.times.score_seconds
+            print(f"{entry.trained_on.examples:8,}{seconds:11.1f}{training:12}{scoring:11}{peak:9.2f}")
 
 
 if __name__ == "__main__":

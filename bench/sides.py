@@ -7,29 +7,37 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import sdpa_kernel
 
 from adapter import plugged_in, restore
-from app.store.hardware import hardware
+from app.store.record import TaskRecord
 from app.store.sealed import load_tensors
 from app.store.weights import weights_of
 from data import Encoded, detokenize
 from evaluate import answer
 from gpt2 import load_gpt2
-from plumbing.devices import attention_kernels
-from plumbing.pretrained import find
+from plumbing.hub import find_model
 from plumbing.process import keep_freed_memory
-from train import backward
+from speed import KERNELS, has_bfloat16, tune
+from train import AdapterRecipe, backward
 
 CPU = torch.device("cpu")
 
 
 def peer_precisions(device: torch.device) -> list[str]:
     """Mixed is autocast, with the frozen products' weights held in bfloat16."""
-    return ["float32", "mixed", "bfloat16"] if hardware(device)["precision"] == "bfloat16" else ["float32"]
+    return ["float32", "mixed", "bfloat16"] if has_bfloat16(device) else ["float32"]
 
 
 class Side(ABC):
     model: Any
+
+    def read(self, adapter_path: Path) -> dict[str, Tensor]:
+        tensors, stored = load_tensors(adapter_path, "adapter")
+        record = TaskRecord.read(stored)
+        assert isinstance(record.settings.recipe, AdapterRecipe)
+        self.recipe, self.limit = record.settings.recipe, record.form.answer_limit
+        return weights_of(tensors)
 
     @cached_property
     def weights(self) -> list[Tensor]:
@@ -63,18 +71,16 @@ class Ours(Side):
     ) -> None:
         if keep_memory:
             keep_freed_memory()  # as the commands do
-        self.model = load_gpt2(model_place, device)
-        tensors, self.metadata = load_tensors(adapter_path, "adapter")
-        settings = self.metadata["settings"]
-        adapters = restore(self.model, weights_of(tensors), settings["widths"], settings["normalize"])
+        self.model, weights = tune(load_gpt2(model_place, device)), self.read(adapter_path)
+        adapters = restore(self.model, weights, self.recipe.widths, self.recipe.normalize)
         self.plug = plugged_in(self.model, adapters.requires_grad_(True))
         self.plug.__enter__()  # for the life of the process
 
     def backward(self, examples: list[Encoded]) -> Tensor:
-        return backward(self.model, examples, wait=False)[0]
+        return backward(self.model, examples)[0]
 
     def answer(self, examples: list[Encoded]) -> list[str]:
-        return answer(self.model, examples, self.metadata["answer_limit"])
+        return answer(self.model, examples, self.limit)
 
 
 class Peer(Side):
@@ -85,16 +91,16 @@ class Peer(Side):
         import transformers
 
         transformers.logging.set_verbosity_error()
-        tensors, self.metadata = load_tensors(adapter_path, "adapter")
+        tensors = self.read(adapter_path)
         self.ours = load_gpt2(model_place, CPU)
         embedding = self.ours.wte.weight  # with ANS
         self.ours.to("meta")  # only its tokenizer is needed from here on, and its weights must not count as the peer's
-        folder = find(model_place).paths["config.json"].parent
+        folder = find_model(model_place).paths["config.json"].parent
         self.model = transformers.GPT2LMHeadModel.from_pretrained(folder, attn_pdrop=0, embd_pdrop=0, resid_pdrop=0)
         self.model.transformer.wte.weight = nn.Parameter(embedding)
         self.model.lm_head.weight = nn.Parameter(embedding[: self.ours.config.vocab_size])
         adapters.init(self.model)
-        channels, (attn_width, mlp_width) = self.ours.config.n_embd, self.metadata["settings"]["widths"]
+        channels, (attn_width, mlp_width) = self.ours.config.n_embd, self.recipe.widths
         configs = [
             adapters.BnConfig(mh_adapter=first, output_adapter=not first, reduction_factor=factor, non_linearity="relu")
             for first, factor in ((True, channels / attn_width), (False, channels / mlp_width))
@@ -106,7 +112,7 @@ class Peer(Side):
                 theirs = holder.adapters["task"]
                 for part, linear in (("down", theirs.adapter_down[0]), ("up", theirs.adapter_up)):
                     linear.load_state_dict({k: tensors[f"{slot}.{layer}.{part}.{k}"] for k in ("weight", "bias")})
-                if self.metadata["settings"]["normalize"]:
+                if self.recipe.normalize:
                     theirs.adapter_down.insert(0, nn.LayerNorm(channels, elementwise_affine=False))
         self.device = device
         self.model.to(device, torch.bfloat16 if precision == "bfloat16" else torch.float32)
@@ -120,13 +126,13 @@ class Peer(Side):
         labels = padded([[-100] * len(example.prompt) + example.answer for example in examples], -100, "right")
         mask = padded([[1] * len(example.prompt + example.answer) for example in examples], 0, "right")
         tokens, labels, mask = (part.to(self.device, non_blocking=True) for part in (tokens, labels, mask))
-        with self.autocast, attention_kernels(self.device, 0.0):  # as ours
+        with self.autocast, sdpa_kernel(KERNELS):  # as ours
             loss = self.model.train()(input_ids=tokens, attention_mask=mask, labels=labels, use_cache=False).loss
         loss.backward()
         return loss.detach()
 
     def answer(self, examples: list[Encoded], batch_size: int) -> list[str]:
-        limit, eos, answers = self.metadata["answer_limit"], self.ours.eos, {}
+        limit, eos, answers = self.limit, self.ours.eos, {}
         prompts = [example.prompt for example in examples]
         order = sorted(range(len(prompts)), key=lambda i: len(prompts[i]))
         for start in range(0, len(order), batch_size):
@@ -134,7 +140,7 @@ class Peer(Side):
             tokens = padded([prompts[i] for i in rows], eos, "left").to(self.device)
             mask = padded([[1] * len(prompts[i]) for i in rows], 0, "left").to(self.device)
             options = {"max_new_tokens": limit, "do_sample": False, "eos_token_id": eos, "pad_token_id": eos}
-            with self.autocast, attention_kernels(self.device, 0.0):
+            with self.autocast, sdpa_kernel(KERNELS):
                 output = self.model.eval().generate(input_ids=tokens, attention_mask=mask, **options)
             for i, new in zip(rows, output[:, tokens.size(1) :].tolist(), strict=True):
                 answers[i] = detokenize(self.ours, [token for token in new if token != eos])

@@ -5,8 +5,6 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
-from plumbing.devices import one_thread_at_a_time
-
 
 class LoRA(nn.Module):
     def __init__(self, channels, rank):
@@ -39,16 +37,15 @@ class Adapters(nn.Module):
 
 @contextmanager
 def plugged_in(model, adapters):
-    with one_thread_at_a_time(model):
-        before = [block.attn.c_attn for block in model.h]
-        try:
-            for layer, block in enumerate(model.h):
-                frozen = getattr(before[layer], "frozen", before[layer])
-                block.attn.c_attn = Beside(frozen, adapters.c_attn[layer]) if adapters else frozen
-            yield
-        finally:
-            for block, c_attn in zip(model.h, before, strict=True):
-                block.attn.c_attn = c_attn
+    before = [block.attn.c_attn for block in model.h]
+    try:
+        for layer, block in enumerate(model.h):
+            frozen = getattr(before[layer], "frozen", before[layer])
+            block.attn.c_attn = Beside(frozen, adapters.c_attn[layer]) if adapters else frozen
+        yield
+    finally:
+        for block, c_attn in zip(model.h, before, strict=True):
+            block.attn.c_attn = c_attn
 
 
 def restore(model, tensors, widths, normalize):

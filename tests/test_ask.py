@@ -8,19 +8,13 @@ import subprocess
 import sys
 
 import pytest
-import torch
-from helpers import CPU, ROOT, results, stored_bytes, write_tickets, write_tiny_model
-from torch.testing import assert_close
+from helpers import ROOT, results, stored_bytes, write_tickets
 
 import api
 import evaluate
-import route
 from app.commands.ask import main as ask_main
 from app.commands.evaluate import main as evaluate_main
 from app.store.run import locked
-from data import Example, Task, tokenize
-from gpt2 import load_gpt2, pack
-from plumbing.devices import ON_CPU
 from plumbing.files import read_json_lines
 
 SST_QUESTION = "Is this review negative or positive?"
@@ -49,41 +43,6 @@ def run_ask(learnt, capsys, monkeypatch):
 
 def scored(run, task, n=4):
     return read_json_lines(run / f"predictions/{task}.jsonl")[:n]
-
-
-@pytest.mark.parametrize("cells", [10_000, 70])
-def test_packed_features_equal_those_of_one_text_at_a_time(tmp_path, monkeypatch, cells):
-    monkeypatch.setattr(ON_CPU, "batch_cells", cells)
-    texts, model = (
-        ["x" * 200, "a", "one text", "one other", "a"],
-        load_gpt2(str(write_tiny_model(tmp_path, n_layer=12)), CPU),
-    )
-    states = []
-    for depth in (1, 4, 8):
-        model.h[depth - 1].register_forward_hook(lambda _module, _inputs, output: states.append(output[1:].mean(0)))
-    for text in texts:
-        model(pack([[model.eos, *tokenize(model, text)[:64]]], [1], model.device))
-    assert_close(torch.stack(states).view(5, 3, -1), route.mean_states(model, texts), atol=1e-3, rtol=1e-4)
-
-
-def test_released_statistics_give_the_released_distance_in_any_order(model):
-    texts = {"digits": [str(i * 7919) for i in range(30)], "words": [f"the {'ab' * i} is in" for i in range(30)]}
-    stats = {task: route.statistics(model, [Example(t, "", ()) for t in some]) for task, some in texts.items()}
-    x = {task: route.features(model, some).double() for task, some in texts.items()}
-    pooled = sum(torch.cov(rows.T, correction=0) for rows in x.values()) / 2
-    shrunk = 0.9 * pooled + 0.1 * pooled.trace() / 32 * torch.eye(32)
-    gap = route.features(model, ["31415"])[0] - x["digits"].mean(0)
-    examples = [Example("31415", "", ()), Example("the ab is on", "", ())]
-    first, second = choices = route.Router(model, stats)(examples)
-    assert first == ("digits", pytest.approx(float(gap @ shrunk.inverse() @ gap) ** 0.5, rel=1e-3))
-    assert second[0] == "words" and route.Router(model, dict(reversed(stats.items())))(examples) == choices
-    stats["words"] = route.route_statistics(model, Task("words", [Example(t, "", ("a",)) for t in texts["words"]]))
-    assert route.Router(model, stats)(examples) == [(task, pytest.approx(far, rel=1e-3)) for task, far in choices]
-
-
-def test_tasks_of_one_example_each_can_be_routed(model):
-    stats = {text: route.route_statistics(model, Task(text, [Example(text, "q", ("a",))])) for text in ("a", "b")}
-    assert [task for task, _ in route.Router(model, stats)([Example("b", "q", ()), Example("a", "", ())])] == ["b", "a"]
 
 
 @pytest.mark.parametrize(("flag", "mark"), [("--route", "route"), ("--context-only", "route-context")])

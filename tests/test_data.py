@@ -122,8 +122,8 @@ def test_the_sample_is_as_its_readme_says(task):
 )
 def test_the_counts_of_table_1(real_data, task, counts):
     descriptions = [load(real_data, task, split)[1] for split in SPLITS]
-    assert [description["examples"] for description in descriptions] == counts
-    assert {description["origin"] for description in descriptions} == {"published"}
+    assert [description.examples for description in descriptions] == counts
+    assert {description.origin for description in descriptions} == {"published"}
 
 
 def test_amazons_dev_split_is_a_tenth_of_its_training_file(real_data):
@@ -131,3 +131,9 @@ def test_amazons_dev_split_is_a_tenth_of_its_training_file(real_data):
     assert (len(train) + len(dev), len(test)) == (5000, 7600) and 450 < len(dev) < 550
     assert not {example.context for example in train} & {example.context for example in dev}
     assert real_data.origin("amazon", "dev") == real_data.origin("amazon", "test") == "published"
+
+
+def test_two_million_spaces_are_cut_before_they_are_tokenised(model, capsys):
+    [example] = encode(model, [Example("a" + " " * 2_000_000 + "b", "", ("yes",))], 8)
+    assert example.context == tokenize(model, "a" + " " * 2000)[: len(example.context)]
+    assert len(example.context) > 1000 and "cut the end off 1" in capsys.readouterr().err

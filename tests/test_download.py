@@ -12,10 +12,11 @@ from helpers import CPU, results, write_tiny_model
 from app.store.run import backbone_name
 from app.tasks.builtin import CORPORA, SAMPLE_FOLDER, download_folder
 from gpt2 import load_gpt2
-from plumbing import download, pretrained
+from plumbing import download
 from plumbing.download import cache_home
 from plumbing.errors import UserError
 from plumbing.files import file_digest
+from plumbing.hub import WEIGHTS_SHA256
 from plumbing.pretrained import FILES
 from plumbing.tensors import tensor_digest
 
@@ -38,7 +39,7 @@ def redirect(place):
 @pytest.fixture
 def tiny_is_gpt2(tiny_folder, monkeypatch):
     sha256 = file_digest(tiny_folder / "model.safetensors")
-    monkeypatch.setitem(pretrained.WEIGHTS_SHA256, "openai-community/gpt2", sha256)
+    monkeypatch.setitem(WEIGHTS_SHA256, "openai-community/gpt2", sha256)
 
 
 @pytest.fixture
@@ -70,31 +71,14 @@ def test_a_model_is_downloaded_once_from_hf_endpoint(hub, model):
 WEIGHTS = "/some/model/resolve/main/model.safetensors"
 
 
-def in_pieces(content, etag, starts, most=40_000):
-    """A server that knows ranges, and breaks off after `most` bytes."""
-
-    def reply(handler):
-        asked = handler.headers["Range"] if handler.headers["If-Range"] == etag else None
-        starts.append(start := int(asked[6:-1]) if asked else 0)
-        handler.send_response(206 if asked else 200)
-        handler.send_header("Content-Length", str(len(content) - start))
-        handler.send_header("ETag", etag)
-        handler.end_headers()
-        handler.wfile.write(content[start : start + most])
-
-    return reply
-
-
-@pytest.mark.parametrize("changes", [False, True])
-def test_a_broken_download_carries_on_unless_the_file_has_changed(hub, model, changes):
-    content, starts = hub.files[WEIGHTS], []
-    hub.files[WEIGHTS] = in_pieces(content[::-1] if changes else content, '"old"' if changes else '"new"', starts)
-    with pytest.raises(UserError, match="the same command carries on"):
+def test_a_download_that_broke_off_leaves_nothing_and_the_next_is_whole(hub, model):
+    content = hub.files[WEIGHTS]
+    hub.files[WEIGHTS] = lambda handler: handler.send(content[:40_000], len(content))
+    with pytest.raises(UserError, match="Try again"):
         load_gpt2("some/model", CPU)
-    hub.files[WEIGHTS] = in_pieces(content, '"new"', starts, most=len(content))
+    assert not list(cache_home().rglob("*model.safetensors*"))
+    hub.files[WEIGHTS] = content
     assert digest(load_gpt2("some/model", CPU)) == digest(model)
-    assert starts[0] == 0 < starts[1] < starts[2] and (starts[3] == 0 if changes else starts[3] > starts[2])
-    assert not list(cache_home().rglob(".model*"))
 
 
 def test_the_token_goes_to_the_hub_alone(teach, hub, publisher, other_server, monkeypatch):
@@ -211,10 +195,10 @@ def test_data_is_downloaded_once(teach, publisher):
         (None, 1),
         (b"label,sentence\n1,Not the published file.\n", 1),
         (lambda handler: handler.send_error(500), 3),
-        (lambda handler: handler.send(b"label,", 1000), 3),
+        (lambda handler: handler.send(b"label,", 1000), 1),
         (lambda handler: handler.send_error(429), 3),
         (lambda handler: time.sleep(0.6), 3),
-        (lambda handler: (handler.send(b"label,", 1000), time.sleep(0.6)), 3),
+        (lambda handler: (handler.send(b"label,", 1000), time.sleep(0.6)), 1),
         (redirect(TRAIN_FILE), 31),  # requests gives up on a loop
     ],
     ids=["404", "wrong", "500", "cut", "429", "silent", "stalled", "loop"],

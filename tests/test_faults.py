@@ -11,15 +11,16 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import CPU, on_call, results, stored_bytes, write_tickets, write_tiny_model
+from helpers import CPU, main_of, on_call, results, stored_bytes, write_tickets, write_tiny_model
 
 import api
 import lamol
 import train
 from app.commands.evaluate import main as evaluate_main
 from app.store import checkpoint
+from app.store.run import locked
+from app.store.sealed import FORMAT
 from gpt2 import load_gpt2
-from plumbing import stored
 from plumbing.tensors import read_tensors, write_tensors
 
 
@@ -53,23 +54,23 @@ def learn(teach, study):
         (train, "train.backward", "checkpoints/woz.safetensors"),
         (train, "os.fsync", "checkpoints/.woz*"),
         (train, "os.fsync", "adapters/.woz*"),
-        (train, "plumbing.run.Run.finish", "adapters/woz.safetensors"),
+        (train, "app.store.run.Run.finish", "adapters/woz.safetensors"),
         (train, "gpt2.sample", "adapters/woz.safetensors"),
         (lamol, "lamol.backward", "checkpoints/woz.safetensors"),
         (lamol, "os.fsync", "checkpoints/.woz*"),
         (lamol, "os.fsync", ".model*"),
-        (lamol, "plumbing.run.Run.finish", "replay/woz.jsonl"),
+        (lamol, "app.store.run.Run.finish", "replay/woz.jsonl"),
         (lamol, "gpt2.sample", "replay/.woz*"),
         (lamol, "gpt2.sample", "model.safetensors"),
     ],
 )
 def test_after_kill_9_the_same_command_ends_with_the_same_bytes(learn, monkeypatch, script, function, pattern):
     with monkeypatch.context() as patch:
-        patch.setattr(script, "main", (commands := []).append)
+        patch.setattr(f"app.commands.{script.__name__}.main", (commands := []).append)
         run = learn[script]("sst woz")
     processes = multiprocessing.get_context("forkserver")
     processes.set_forkserver_preload(["torch", "torch._dynamo"])  # imported once for all the victims
-    victim = processes.Process(target=run_until_killed, args=(script.main, commands[0], function, run, pattern))
+    victim = processes.Process(target=run_until_killed, args=(main_of(script), commands[0], function, run, pattern))
     victim.start()
     victim.join()
     assert victim.exitcode == -signal.SIGKILL
@@ -118,9 +119,9 @@ def test_a_read_only_run_is_refused_for_training_but_still_answers(learn, refuse
     assert api.answer(api.load_run(run, device="cpu"), ["Dull."], "sst")[0].prediction is not None
 
 
-def test_two_commands_cannot_share_a_lamol_run(study, refused, model):
+def test_two_commands_cannot_share_a_lamol_run(study, refused):
     before = stored_bytes(run := study("sst"))
-    with ModelRun(run, None, "lamol").open(model):
+    with locked(run):
         assert "Another command is using" in refused(study, "woz")
     assert stored_bytes(run) == before
 
@@ -130,7 +131,7 @@ def exhaust_cuda():
 
 
 @pytest.mark.parametrize("exhaust", [lambda: torch.ones(2**60), lambda: bytes(2**62), exhaust_cuda])
-@pytest.mark.parametrize("function", ["train.backward", "plumbing.files.raw_bytes", "commands.metadata.restore"])
+@pytest.mark.parametrize("function", ["train.backward", "plumbing.tensors.raw_bytes", "app.store.weights.restore"])
 def test_too_little_memory_is_never_blamed_on_a_file(teach, refused, monkeypatch, function, exhaust):
     before = stored_bytes(run := teach("sst"))
     strike(monkeypatch, function, run, "adapters/*", exhaust)
@@ -173,7 +174,7 @@ class Trap:
 
 def later_format(path):
     tensors, metadata = read_tensors(path)
-    later = {kind: json.dumps(json.loads(card) | {"format": stored.FORMAT + 1}) for kind, card in metadata.items()}
+    later = {kind: json.dumps(json.loads(card) | {"format": FORMAT + 1}) for kind, card in metadata.items()}
     write_tensors(path, tensors, later)
 
 

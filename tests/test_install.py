@@ -66,7 +66,7 @@ def test_the_sdist_takes_no_file_of_a_users_and_builds_the_same_wheel(site, tmp_
 
 
 def test_the_command_and_the_import_work_beside_a_users_own_data_py(site, teach, quick, tmp_path):
-    for name in ("data", "train", "evaluate", "plumbing", "commands"):
+    for name in ("data", "train", "evaluate", "speed", "plumbing", "app"):
         (tmp_path / f"{name}.py").write_text("raise SystemExit('the wrong module')", encoding="utf-8")
 
     def python(*words):
@@ -76,5 +76,5 @@ def test_the_command_and_the_import_work_beside_a_users_own_data_py(site, teach,
     said = python("-m", "lifelong_gpt", "train", "--tasks", "sst", "--sample", "--out", "installed", *quick)
     assert "lifelong-gpt ask installed --task sst" in said
     assert stored_bytes(tmp_path / "installed") == stored_bytes(teach("sst"))
-    imports = "from lifelong_gpt import answer, load_run, lamol, report; from lifelong_gpt.train import Lesson"
+    imports = "from lifelong_gpt import answer, load_run, lamol; from lifelong_gpt.train import lifelong"
     assert python("-c", f"{imports}; print(answer(load_run('run'), ['Dull.'])[0].task)") == "sst\n"

@@ -5,7 +5,6 @@ import signal
 from dataclasses import replace
 
 import pytest
-import torch
 from helpers import on_call, plain_logits, results, stored_bytes
 
 import api
@@ -15,7 +14,7 @@ from app.commands.ask import main as ask_main
 from app.commands.evaluate import main as evaluate_main
 from app.commands.report import main as report_main
 from app.tasks.own import OwnSource
-from data import Example, Task
+from data import Example
 from plumbing.files import read_json_lines
 
 SIGNS = {"e": "$$$", "d": "###", "c": "???", "b": "+++", "a": "==="}  # five labels, in order of first appearance
@@ -37,7 +36,7 @@ def signs(tmp_path):
 def test_labels_are_cut_in_order_of_appearance_and_the_first_parts_take_the_rest(tmp_path):
     files = {"train": str(write_signs(tmp_path / "signs.csv"))}
     parts = [OwnSource(files, {}, part=[number, 3]) for number in (1, 2, 3)]
-    assert [sorted(part.grading("")["labels"]) for part in parts] == [["d", "e"], ["b", "c"], ["a"]]
+    assert [sorted(part.grading("").labels) for part in parts] == [["d", "e"], ["b", "c"], ["a"]]
     for split, rows in OwnSource(files, {}).splits.items():
         assert sorted(str(row) for part in parts for row in part.splits[split]) == sorted(map(str, rows))
 
@@ -64,38 +63,6 @@ def test_several_tasks_are_each_cut_and_what_cannot_be_is_refused(teach, refused
     assert "srl has open answers" in refused(teach, "srl", "--parts", 2, out="other")
 
 
-def test_distance_and_angle_are_to_a_labels_mean_by_the_covariance_within_labels(model, monkeypatch):
-    monkeypatch.setattr(route, "N_PER_LABEL", 40)
-    texts = {label: [f"{sign}{number * 7919}" for number in range(40)] for label, sign in SIGNS.items()}
-    task = Task("t", [Example(text, "", (label,)) for label in texts for text in texts[label]], tuple("abcde"))
-    stored = route.route_statistics(model, task)
-    assert {name: t.numel() for name, t in stored.items()} == {
-        "labels": 5,
-        "context.means": 5 * 96,
-        "context.triangle": 96 * 97 // 2,
-    }
-    x = [route.mean_states(model, some).flatten(1).double() for some in texts.values()]
-    within = sum(torch.cov(rows.T, correction=0) for rows in x) / 5
-    inverse = (0.99 * within + 0.01 * within.trace() / 96 * torch.eye(96)).inverse()
-    gaps = [route.mean_states(model, ["#?1"]).flatten() - rows.mean(0) for rows in x]
-    router = route.Router(model, {"t": stored})
-    assert [task.labels[place] for _, place in router.labels] == list(texts)
-    expected = [float(gap @ inverse @ gap) ** 0.5 for gap in gaps]
-    assert router.measure([Example("#?1", "", ())])[0][0].tolist() == pytest.approx(expected, rel=1e-3)
-    centre = torch.stack([rows.mean(0) for rows in x]).mean(0)
-    point, *means = (rows.mean(0) - centre for rows in (route.mean_states(model, ["#?1"]).flatten(1), *x))
-    expected = [float(point @ inverse @ m / (point @ inverse @ point * (m @ inverse @ m)).sqrt()) for m in means]
-    assert router.measure([Example("#?1", "", ())])[1][0].tolist() == pytest.approx(expected, abs=1e-3)
-    sides = torch.stack(means[1:], 1)
-    on_span = sides @ torch.linalg.solve(sides.T @ inverse @ sides, sides.T @ inverse @ point)
-    off_span = (point - on_span) @ inverse @ (point - on_span)
-    squares = torch.stack([(on_span - m) @ inverse @ (on_span - m) + 0.01 * off_span for m in means])
-    expected = squares**-5 / ((squares**-5).sum() + (squares.mean() / 2) ** -5)
-    assert router.log_probs([Example("#?1", "", ())])[0].tolist() == pytest.approx(expected.log().tolist(), abs=0.01)
-    monkeypatch.setattr(route, "N_PER_LABEL", 1)
-    assert not route.route_statistics(model, task)["context.triangle"].any()
-
-
 def test_skipping_hopeless_labels_decides_as_trying_all_three_does(teach, signs, monkeypatch):
     monkeypatch.setattr(route, "ANGLE_WEIGHT", 3)  # so that the adapters often overrule the router
     loaded = api.load_run(teach(signs, "--parts", 2, "--lr", 0.02), device="cpu")
@@ -107,7 +74,7 @@ def test_skipping_hopeless_labels_decides_as_trying_all_three_does(teach, signs,
         for column in prior.topk(3).indices.tolist():
             learnt = loaded.learnt(router.labels[column][0])
             label = learnt.form.labels[router.labels[column][1]]
-            [one] = learnt.form.encode(loaded.model, [replace(example, answers=(label,))])
+            one = learnt.form.encode(loaded.model, replace(example, answers=(label,)))
             with train.plugged_in(loaded.model, learnt.adapters):
                 logits = plain_logits(loaded.model, one.prompt + one.answer)[len(one.prompt) - 1 : -1]
             scores[label] = prior[column] + logits.log_softmax(1)[range(len(one.answer)), one.answer].sum()

@@ -83,7 +83,7 @@ def test_a_damaged_data_set_gives_rows_or_a_refusal(tmp_path, task):
     for raw in mutants((SAMPLE_FOLDER / task / CORPORA[task].file("test")[0]).read_bytes(), 150):
         path.write_bytes(raw)
         try:
-            assert all(isinstance(Example(**row).answers[0], str) for row in CORPORA[task].read(path))
+            assert all(isinstance(row.answers[0], str) for row in CORPORA[task].read(path))
         except BadFile as error:
             assert str(path) in str(error)
             n_refused += 1

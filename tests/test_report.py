@@ -7,10 +7,11 @@ import sys
 import pytest
 from helpers import results, write_tickets
 
-import report
 from app.commands.report import main as report_main
+from app.reporting.compare import backward_transfer, forgetting
+from app.reporting.markup import FORMATS
+from app.reporting.tables import count_parameters, growth
 from app.store.results import finished_results
-from report import backward_transfer, forgetting
 
 
 @pytest.fixture
@@ -89,9 +90,9 @@ def test_times_orders_and_parameters(teach, study, tables, tmp_path):
     assert first["Digests of the adapters"] == second["Digests of the adapters"]
     assert [row["Mean"] for row in found[3][3:]] == ["82.46", "81.69"]
     assert found[5][0]["Increase"] == f"{2 * 768 * 10 + 10 + 2 * 768:,}"
-    assert report.count_parameters((256, 384))[-1] == (136_265_472, 124_442_880)
-    assert report.growth(finished_results(timed)) == [124_442_880] * 2
-    assert report.growth(finished_results(tmp_path / "a")) == [124_442_880 + n * 12 * 16_906 for n in (1, 2, 3)]
+    assert count_parameters((256, 384))[-1] == (136_265_472, 124_442_880)
+    assert growth(finished_results(timed)) == [124_442_880] * 2
+    assert growth(finished_results(tmp_path / "a")) == [124_442_880 + n * 12 * 16_906 for n in (1, 2, 3)]
 
 
 def test_a_stream_of_a_users_own_leads_with_its_stages_and_keeps_its_names_in_every_format(
@@ -116,7 +117,7 @@ def test_a_stream_of_a_users_own_leads_with_its_stages_and_keeps_its_names_in_ev
 
 
 def test_in_csv_a_negative_number_stays_one_and_a_formula_does_not():
-    assert report.FORMATS["csv"]("t", [["-13.81", "=1+1", "*a*"]]) == "t\n-13.81,'=1+1,a\n"
+    assert FORMATS["csv"]("t", [["-13.81", "=1+1", "*a*"]]) == "t\n-13.81,'=1+1,a\n"
 
 
 def test_plots_are_drawn(teach, study, tables, tmp_path):

@@ -5,21 +5,21 @@ import shutil
 import weakref
 
 import pytest
-from helpers import CPU, results, stored_bytes, write_tiny_model
+from helpers import results, stored_bytes, write_tickets, write_tiny_model
 
 import adapter
 import evaluate
 import train
-from adapter import Adapter, Adapters, plugged_in
+from adapter import Adapter
 from app.commands.evaluate import main as evaluate_main
-from app.commands.flags import train_flags
 from app.commands.summary import score_table
-from app.store.results import Results
+from app.store import results as results_file
+from app.store import sealed
+from app.store.results import finished_results
+from app.store.run import locked
 from app.tasks.builtin import CORPORA
 from data import tokenize
-from gpt2 import load_gpt2, pack
-from plumbing import stored
-from plumbing.errors import UserError
+from gpt2 import load_gpt2
 from plumbing.files import read_json_lines
 from plumbing.tensors import read_tensors, tensor_digest
 
@@ -54,15 +54,19 @@ def test_a_stream_records_scores_stages_and_evidence(teach, capsys):
 
 
 def test_only_a_full_run_stands_beside_the_paper(teach):
-    record = Results(teach("sst srl woz") / "results.json", "adapters")
+    record = results(run := teach("sst srl woz"))
+
+    def table():
+        (run / "results.json").write_text(json.dumps(record), encoding="utf-8")
+        return score_table(finished_results(run), (), {})
+
     for task in record["tasks"]:
         record["settings"][task]["limit"] = None
         record["scoring"][task]["origin"] = record["trained_on"][task]["origin"] = "published"
-    assert all(figure in score_table(record, {}) for figure in ("90.88", "67.96", "88.54", "82.46"))
+    assert all(figure in table() for figure in ("90.88", "67.96", "88.54", "82.46"))
     record["scoring"]["sst"]["split"] = "dev"
     record["settings"]["srl"]["limit"] = 500
-    table = score_table(record, {})
-    assert "88.54" in table and not any(figure in table for figure in ("90.88", "67.96", "82.46"))
+    assert "88.54" in table() and not any(figure in table() for figure in ("90.88", "67.96", "82.46"))
 
 
 @pytest.mark.parametrize("recipe", ["fast", "paper"])
@@ -181,7 +185,7 @@ def test_changed_answers_are_noticed_and_the_task_is_scored_afresh(teach, capsys
 
 
 def test_a_backbone_that_thawed_is_noticed(teach, monkeypatch, tmp_path):
-    monkeypatch.setattr("commands.train.load_gpt2", lambda *args: load_gpt2(*args).requires_grad_(True))
+    monkeypatch.setattr("app.store.run.load_gpt2", lambda *args: load_gpt2(*args).requires_grad_(True))
     with pytest.raises(RuntimeError, match="changed the backbone"):
         teach("sst")
     assert not list(tmp_path.glob("run/adapters/*"))
@@ -231,22 +235,12 @@ def test_the_environment_can_name_the_data(teach, data_dir, monkeypatch):
     assert results(teach("sst", data=[]))["trained_on"]["sst"]["origin"] == "custom"
 
 
-def test_similar_names_keep_their_own_tensors_and_logits(model, tmp_path):
-    run, batch, logits = AdapterRun(tmp_path / "run"), pack([[1, 2, 3]], [1], CPU), {}
-    with run.open(model):
-        for task in ("a_v2", "woz.en", "a"):
-            adapters = Adapters(model, (4, 6), True, up_std=0.5)
-            with plugged_in(model, adapters):
-                logits[task] = model(batch)
-            card = run.card(task, train_flags(["--tasks", "sst"]), {"widths": (4, 6), "normalize": True}, {}, "")
-            run.save_adapter(adapters.state_dict(), {}, run.checkpoint(card, redo=False))
-            assert read_tensors(run.weights_path(task))[0].keys() == adapters.state_dict().keys()
-        assert run.learnt() == ["a", "a_v2", "woz.en"]
-        for task in logits:
-            with evaluate.select(model, run, task):
-                assert model(batch).equal(logits[task])
-        with pytest.raises(UserError, match="has not learnt 'woz'"):
-            evaluate.select(model, run, "woz")
+def test_similar_names_keep_their_own_files(teach, tmp_path):
+    path, names = write_tickets(tmp_path / "tickets.csv"), ("a_v2", "a.en", "a")
+    together = stored_bytes(run := teach(" ".join(f"{name}={path}" for name in names)))
+    assert len({together[f"adapters/{name}.safetensors"] for name in names}) == 3
+    assert all(stored_bytes(teach(f"{name}={path}", out=name)).items() <= together.items() for name in names)
+    assert stored_bytes(teach("a", "--redo", "a")) == together and results(run)["tasks"] == list(names)
 
 
 def test_an_unknown_task_or_run_is_an_error(teach, refused, tmp_path):
@@ -282,7 +276,7 @@ def test_a_damaged_adapter_is_refused_until_it_is_redone(teach, refused, damage)
 
 def test_a_later_format_or_a_broken_record_is_refused(teach, refused, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(stored, "FORMAT", 2)
+        patch.setattr(sealed, "FORMAT", 2)
         later = teach("sst", out="later")
     assert "has format 2" in refused(rescore, later)
     run = teach("sst")
@@ -293,8 +287,8 @@ def test_a_later_format_or_a_broken_record_is_refused(teach, refused, monkeypatc
     assert list(results(run)["scores"]) == ["sst"]
 
 
-def test_two_commands_cannot_share_a_folder(teach, refused, model, tmp_path):
-    with AdapterRun(tmp_path / "run").open(model):
+def test_two_commands_cannot_share_a_folder(teach, refused, tmp_path):
+    with locked(tmp_path / "run"):
         assert "Another command is using" in refused(teach, "sst")
 
 
@@ -349,7 +343,15 @@ def test_scoring_20_tasks_takes_one_backbone_and_one_set_of_adapters_at_a_time(t
         most.append(len(in_memory))
         return adapters
 
-    monkeypatch.setattr("commands.metadata.restore", counting_restore)
+    monkeypatch.setattr("app.store.weights.restore", counting_restore)
     rescore(run, "--data-dir", data_dir)
     assert len(results(run)["scores"]) == 20
     assert len(backbones) == max(most) == 1
+
+
+def test_a_stage_writes_the_results_as_often_at_the_end_of_a_stream_as_at_its_start(teach, tmp_path, monkeypatch):
+    written, write = [], results_file.write_json
+    monkeypatch.setattr(results_file, "write_json", lambda p, v: (written.append(len(v["tasks"])), write(p, v)))
+    path = write_tickets(tmp_path / "tickets.csv")
+    teach(" ".join(f"t{number}={path}" for number in range(4)), "--epochs", 1)
+    assert written == [0, 1, 1, 2, 2, 3, 3, 4, 4]  # when the weights are stored, and when the stage ends

@@ -12,7 +12,7 @@ import torch
 from helpers import ROOT
 
 import api
-from plumbing import adapter_run
+from app.store import weights
 
 TEXTS = ["a dull film", "a table in the north", "it is"]
 
@@ -53,7 +53,7 @@ def test_the_callers_random_numbers_go_on_undisturbed(flags, tmp_path):
 
 def test_an_adapter_is_read_once(run, monkeypatch):
     first = api.answer(run, TEXTS)
-    monkeypatch.setattr(adapter_run, "load_tensors", lambda *_: pytest.fail("a file was read again"))
+    monkeypatch.setattr(weights, "load_tensors", lambda *_: pytest.fail("a file was read again"))
     assert api.answer(run, TEXTS) == first
 
 
@@ -93,12 +93,12 @@ def test_a_tilde_is_the_home_folder(flags, tmp_path, monkeypatch):
         ({"inputs": [{"text": "a"}]}, 'the keys "context" and "question"'),
         ({"top_k": 0}, "top_k is a whole number above 0"),
         ({"top_k": None}, "top_k is a whole number above 0"),
-        ({"loaded": None}, "load_run"),
+        ({"run": None}, "load_run"),
     ],
 )
 def test_a_call_that_cannot_be_meant_says_why(run, arguments, message):
     with pytest.raises(api.UserError, match=message):
-        api.answer(**{"loaded": run, "inputs": TEXTS} | arguments)
+        api.answer(**{"run": run, "inputs": TEXTS} | arguments)
 
 
 def test_a_run_needs_a_folder():

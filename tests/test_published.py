@@ -1,6 +1,7 @@
 """The publishers' formats become the right examples, and a broken file is named with its place and cure."""
 
 import json
+from dataclasses import astuple
 
 import pytest
 
@@ -13,7 +14,7 @@ from plumbing.errors import UserError
 def read(tmp_path):
     def rows(reader, text):
         (tmp_path / "file").write_text(text, encoding="utf-8")
-        return [tuple(row.values()) for row in reader(tmp_path / "file")]
+        return [tuple(part for part in astuple(row) if part is not None) for row in reader(tmp_path / "file")]
 
     return rows
 

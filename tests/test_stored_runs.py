@@ -128,7 +128,9 @@ def again(tmp_path, monkeypatch):
     def run(name, tasks=None):
         script, words = COMMANDS[name]
         words = f"--tasks {tasks}" if tasks else words
-        main_of(script)([*words.split(), "--out", name, "--model", "toy/backbone", *FLAGS, "--epochs", "2", "--lr", "0.01"])
+        main_of(script)(
+            [*words.split(), "--out", name, "--model", "toy/backbone", *FLAGS, "--epochs", "2", "--lr", "0.01"]
+        )
         return Path(name)
 
     return run

@@ -7,7 +7,7 @@ import random
 
 import pytest
 
-from app.tasks import records
+from app.tasks import formats
 from app.tasks.columns import parse_columns, read_entries
 from plumbing.errors import BadFile
 from plumbing.files import read_text
@@ -196,8 +196,8 @@ def test_what_is_unclear_or_broken_is_refused(read, content, columns, message):
 
 
 def test_a_file_that_is_too_large_is_refused_unread(read, monkeypatch):
-    monkeypatch.setattr(records, "MAX_FILE_BYTES", 10)
-    monkeypatch.setattr(records, "read_text", lambda _: pytest.fail("it was read"))
+    monkeypatch.setattr(formats, "MAX_FILE_BYTES", 10)
+    monkeypatch.setattr(formats, "read_text", lambda _: pytest.fail("it was read"))
     with pytest.raises(BadFile, match="is larger than"):
         read(CSV)
 

@@ -40,7 +40,7 @@ def read(tmp_path, monkeypatch, capsys):
             Path(split).write_text(content if split == "train" else test, encoding="utf-8")
         source = OwnSource(files, parse_columns(columns) if columns else {})
         source.check("mine", "train", "test")
-        return [(row["context"], *row["answers"]) for row in source.training_file], capsys.readouterr().err, source
+        return [(row.context, *row.answers) for row in source.training_file], capsys.readouterr().err, source
 
     return run
 
@@ -203,11 +203,7 @@ def test_an_answer_may_be_a_span_of_its_context(read):
 def test_a_chats_system_turn_is_its_question_and_its_history_its_context(read):
     chat = [turn("system", "Care?"), turn("user", "hi"), turn("assistant", "yes?")]
     _, said, source = read(lines(lambda t, a: {"messages": [*chat, turn("user", t), turn("assistant", a)]}))
-    assert source.training_file[0] == {
-        "context": "hi\nyes?\nthe fern is dry",
-        "question": "Care?",
-        "answers": ("water",),
-    }
+    assert source.training_file[0] == Example("hi\nyes?\nthe fern is dry", "Care?", ("water",))
     assert "12 with several turns" in said
 
 
@@ -221,7 +217,7 @@ def test_a_chats_system_turn_is_its_question_and_its_history_its_context(read):
 )
 def test_the_test_files_labels_are_spelt_as_the_training_files(read, taught, given, scored):
     train, test = ("text,label\n" + "".join(f"t{n},{a}\n" for n, a in enumerate(some)) for some in (taught * 5, given))
-    assert [row["answers"][0] for row in read(train, test=test)[2].splits["test"]] == scored
+    assert [row.answers[0] for row in read(train, test=test)[2].splits["test"]] == scored
 
 
 def test_what_does_not_fit_between_the_files_is_told(read):
@@ -304,13 +300,11 @@ def outcome(path, case):
     marks = case.get("main_metric_marks", [])
     return {
         "examples": len(source.training_file),
-        "first": {"context": first["context"], "answer": first["answers"][0]},
-        "labels": grading["labels"] and sorted(grading["labels"]),
+        "first": {"context": first.context, "answer": first.answers[0]},
+        "labels": sorted(grading.labels) or None,
         "test_examples": len(test),
-        "test_labels": sorted({row["answers"][0] for row in test}),
-        "main_metric_marks": [
-            [p, a, grade([Example("", "", (a,))], [p])[0][grading["metrics"][0]]] for p, a, _ in marks
-        ],
+        "test_labels": sorted({row.answers[0] for row in test}),
+        "main_metric_marks": [[p, a, grade([Example("", "", (a,))], [p])[0][grading.metrics[0]]] for p, a, _ in marks],
     }, " ".join([*source.warnings, *source.misfits("test")])
 
 

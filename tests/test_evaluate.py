@@ -17,7 +17,7 @@ def dialogue(answers, index=0):
 
 
 def dialogue_scores(examples, predictions):
-    return list(summarize(examples, predictions, DIALOGUE)["scores"].values())
+    return list(summarize(examples, predictions, DIALOGUE)[0].values())
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,7 @@ def test_always_answering_none_scores_what_outside_logs_show(real_data):
 @pytest.mark.parametrize(("unit_size", "half_width"), [(1, 4.9), (4, 9.8)])
 def test_an_interval_is_as_wide_as_the_independent_units_allow(unit_size, half_width):
     examples = [Example(str(i // unit_size), "", ("yes",)) for i in range(400)]
-    low, high = summarize(examples, ["yes"] * 200 + ["no"] * 200, ["em"])["intervals"]["em"]
+    low, high = summarize(examples, ["yes"] * 200 + ["no"] * 200, ["em"])[1]["em"]
     assert (50 - low, high - 50) == pytest.approx((half_width, half_width), rel=0.2)  # 1.96 * 50 / sqrt(units)
 
 
@@ -101,4 +101,4 @@ def test_macro_f1_worked_by_hand():
     examples = [Example(str(number), "", (label,)) for number, label in enumerate("aaab")]
     predictions, labels = list("aabc"), list("abcd")
     assert by_label(examples, predictions, labels) == {"a": (1, 2 / 3, 0.8), "b": (0, 0, 0), "c": (0, 0, 0)}
-    assert summarize(examples, predictions, ["em", "macro_f1"], labels)["scores"] == {"em": 50, "macro_f1": 26.6667}
+    assert summarize(examples, predictions, ["em", "macro_f1"], labels)[0] == {"em": 50, "macro_f1": 26.6667}
