@@ -15,7 +15,8 @@ from app.commands.flags import as_words, train_flags
 from app.commands.stream import learn_tasks
 from app.commands.train import choose_recipe, start_learning
 from data import Example
-from plumbing.errors import BadArgument, UserError, explained
+from plumbing.errors import BadArgument, UserError
+from plumbing.process import explained
 
 __all__ = ["LoadedRun", "Reply", "UserError", "answer", "learn", "load_run"]
 Input = str | tuple[str, str] | Mapping[str, object]

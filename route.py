@@ -1,15 +1,15 @@
-"""Find an input's task, which the paper has to be told.
+"""Find an input's task, which the paper has to be told, and help a task's adapters to choose among its labels.
 
 When a task is learnt, we note where its inputs lie among the frozen backbone's features: a mean for each label, and
 the covariance around those means. A task with open answers counts as one label. A new input goes to the nearest by
-Mahalanobis distance (Wang et al. 2023, "EPI"), and between like labels their own adapters help to decide. That needs
-no stored examples and no training, and it does not depend on the order of the tasks.
+Mahalanobis distance (Wang et al. 2023, "EPI"). That needs no stored examples and no training, and it does not depend
+on the order of the tasks.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache
+from itertools import product
 from typing import NamedTuple
 
 import torch
@@ -17,19 +17,19 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from adapter import plugged_in
-from data import Example, Task, batches, stable_hash, tokenize
-from evaluate import Learnt
+from data import Example, Task, batches, stable_hash, tokenize, without_middle
+from evaluate import Learnt, predict
 from gpt2 import GPT2, chunks, pack
 from plumbing.devices import limits
 from plumbing.errors import NoRoom
 
 DEPTHS = (1 / 12, 4 / 12, 8 / 12)  # the shares of the blocks after which states are taken
-N_TOKENS, N_TEXTS, N_PER_LABEL = 64, 500, 200  # to read of a text, and to measure of an open task and of a label
+N_TEXTS, N_PER_LABEL = 500, 200  # to measure of an open task, and of a label
+N_FIRST_TOKENS = 64  # statistics that have no length of their own were made from so much of each text
 TO_SPHERE = 0.01  # how far the covariance is shrunk, since so few texts cannot fix one of 2,304 x 2,304
 SHRINKAGE = 0.1  # the same, where a task has only one mean at one depth: see unpack()
-N_CANDIDATES = 3  # the labels that the adapters decide between
-ANGLE_WEIGHT = 300  # of a label's cosine, against its log probability under its adapters
-SHARPNESS = 5  # for the confidence: a label's odds fall as this power of its squared distance
+N_CANDIDATES = 3  # the router's labels that compete with the adapters' own
+SHARPNESS = 5  # a label's odds fall as this power of its squared distance
 OFF_SPAN = 0.01  # and in that distance, this is the weight of the directions in which no two labels differ
 # A question says much about the task, but a user need not give one. So a task has statistics for either case.
 VIEWS: dict[str, Callable[[Example], str]] = {
@@ -39,10 +39,11 @@ VIEWS: dict[str, Callable[[Example], str]] = {
 
 
 @torch.no_grad()
-def mean_states(model: GPT2, texts: Sequence[str]) -> Tensor:
+def mean_states(model: GPT2, texts: Sequence[str], length: int | None) -> Tensor:
     """Each text's mean state at each of the depths, with no adapters plugged in. (texts, depths, C)"""
     # The state at position 0 is huge whatever the token, so EOS takes that place and is left out of the mean.
-    sequences = [(model.eos, *tokenize(model, text)[:N_TOKENS]) for text in texts]
+    tokenized = (tokenize(model, text) for text in texts)
+    sequences = [(model.eos, *(without_middle(t, length) if length else t[:N_FIRST_TOKENS])) for t in tokenized]
     distinct = sorted(set(sequences), key=lambda sequence: (len(sequence), sequence))
     depths, means = [round(share * len(model.h)) for share in DEPTHS], list[Tensor]()
     for chunk in chunks([len(sequence) for sequence in distinct], limits(model.device).batch_cells):
@@ -64,11 +65,13 @@ def route_statistics(model: GPT2, task: Task) -> dict[str, Tensor]:
     groups: dict[int, list[Example]] = {}  # by the label's place in task.labels
     for example in task.examples:
         groups.setdefault(task.labels.index(example.answers[0]) if task.labels else -1, []).append(example)
-    found, most = {"labels": torch.tensor(list(groups)).float()}, N_PER_LABEL if task.labels else N_TEXTS
+    most, length = N_PER_LABEL if task.labels else N_TEXTS, model.config.n_positions - 1  # all that adapters can read
+    found = {"labels": torch.tensor(list(groups)).float(), "length": torch.tensor(float(length))}
     for view, text_of in VIEWS.items():
         if view == "context" or any(example.question for example in task.examples):  # or else the two are one
             texts = [sorted(set(map(text_of, group)), key=stable_hash)[:most] for group in groups.values()]
-            x = mean_states(model, [text for some in texts for text in some]).flatten(1).split(list(map(len, texts)))
+            states = mean_states(model, [text for some in texts for text in some], length)
+            x = states.flatten(1).split(list(map(len, texts)))
             spread = torch.cat([rows - rows.mean(0) for rows in x])  # (texts, F), with F = depths * C
             lower = torch.ones(spread.size(1), spread.size(1), dtype=torch.bool).tril()
             found[f"{view}.means"] = torch.stack([rows.mean(0) for rows in x])  # (labels, F)
@@ -86,71 +89,90 @@ def unpack(stored: Mapping[str, Tensor], view: str, used: slice) -> tuple[Tensor
     return means[:, used], torch.zeros(lower.shape).masked_scatter(lower, stored[f"{view}.triangle"])[used, used]
 
 
+class Nearest(NamedTuple):
+    task: str
+    label: int  # its place among the task's labels, or -1 if the answers are open
+    distance: float
+
+
 class Router:
     def __init__(self, model: GPT2, by_task: Mapping[str, Mapping[str, Tensor]], context_only: bool = False) -> None:
-        self.model, self.tasks, self.context_only = model, sorted(by_task), context_only
-        self.labels = [(task, int(label)) for task in self.tasks for label in by_task[task].get("labels", [-1])]
+        self.model, self.by_task, self.context_only = model, dict(sorted(by_task.items())), context_only
+        self.labels = [
+            (task, int(place)) for task, stored in self.by_task.items() for place in stored.get("labels", [-1])
+        ]
         self.is_closed = torch.tensor([place >= 0 for _, place in self.labels])
-        C, is_whole = model.config.n_embd, all("labels" in stored for stored in by_task.values())
-        self.used: slice = slice(None) if is_whole else slice(C, 2 * C)  # the features that every task has
-        shrinkage = TO_SPHERE if is_whole else SHRINKAGE
-        self.whiteners, self.means = {}, {}
-        for view in VIEWS:
-            means, pooled = [], torch.zeros((), dtype=torch.double)
-            for task in self.tasks:
-                of_task, covariance = unpack(by_task[task], view, self.used)
-                means.append(of_task)
-                pooled = pooled + covariance.double() / len(self.tasks)
-            identity = torch.eye(len(pooled), dtype=torch.double)
-            shrunk = torch.lerp(pooled, identity * pooled.diagonal().mean().clamp(min=1e-9), shrinkage)
-            # With covariance = L L^T, the Mahalanobis distance is the plain one after multiplying by L's inverse.
-            root = torch.linalg.cholesky(shrunk + shrunk.tril(-1).T)
-            self.whiteners[view] = torch.linalg.solve_triangular(root, identity, upper=False).T
-            self.means[view] = torch.cat(means).double() @ self.whiteners[view]  # (L, F), over all tasks' labels
+        self.lengths = [int(by_task[task].get("length", 0)) or None for task, _ in self.labels]
+        C, self.is_whole = model.config.n_embd, all("labels" in stored for stored in by_task.values())
+        self.used: slice = slice(None) if self.is_whole else slice(C, 2 * C)  # the features that every task has
+        self.spaces: dict[str, tuple[Tensor, Tensor]] = {}  # by view
+        self.features: dict[tuple[str, int | None], Tensor] = {}  # by text and length. Routers may share these
 
-    def whitened(self, examples: Sequence[Example]) -> Iterator[tuple[list[int], Tensor, Tensor]]:
-        """For each view: the rows of its examples, their features (rows, F), and the labels' means (L, F)."""
-        views = ["context" if self.context_only or not e.question else "question_and_context" for e in examples]
-        texts = [VIEWS[view](example) for view, example in zip(views, examples, strict=True)]
-        x = mean_states(self.model, texts).flatten(1)[:, self.used].double()
-        for view in set(views):
-            rows = [row for row in range(len(x)) if views[row] == view]
-            yield rows, x[rows] @ self.whiteners[view], self.means[view]
+    def view_of(self, example: Example) -> str:
+        return "context" if self.context_only or not example.question else "question_and_context"
 
-    def measure(self, examples: Sequence[Example]) -> tuple[Tensor, Tensor]:  # each (examples, L)
-        """The distance to each label's mean, and the cosine of the angle to it, seen from the closed labels' centre.
+    def whiten(self, view: str) -> tuple[Tensor, Tensor]:
+        """With covariance = R R^T, the Mahalanobis distance is the plain one after dividing by R.
+
+        Returns R, and all tasks' labels' means (L, F) so divided.
+        """
+        means, pooled = [], torch.zeros((), dtype=torch.double)
+        for stored in self.by_task.values():
+            of_task, covariance = unpack(stored, view, self.used)
+            means.append(of_task)
+            pooled = pooled + covariance.double() / len(self.by_task)
+        sphere = torch.eye(len(pooled), dtype=torch.double) * pooled.diagonal().mean().clamp(min=1e-9)
+        shrunk = torch.lerp(pooled, sphere, TO_SPHERE if self.is_whole else SHRINKAGE)
+        root = torch.linalg.cholesky(shrunk + shrunk.tril(-1).T)
+        return root, torch.linalg.solve_triangular(root, torch.cat(means).double().T, upper=False).T
+
+    def measure(self, examples: Sequence[Example], compare: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+        """`compare` the examples' whitened features (rows, F) with the labels' means (L, F). Returns (examples, L)."""
+        found = torch.empty(len(examples), len(self.labels), dtype=torch.double)
+        for view, length in product(set(map(self.view_of, examples)), set(self.lengths)):
+            rows = [row for row, example in enumerate(examples) if self.view_of(example) == view]
+            texts = [VIEWS[view](examples[row]) for row in rows]
+            if new := [text for text in texts if (text, length) not in self.features]:
+                self.features |= zip(product(new, [length]), mean_states(self.model, new, length), strict=True)
+            root, means = self.spaces[view] = self.spaces.get(view) or self.whiten(view)
+            x = torch.stack([self.features[text, length] for text in texts]).flatten(1)[:, self.used].double()
+            values = compare(torch.linalg.solve_triangular(root, x.T, upper=False).T, means)
+            # A label is compared with as much of a text as its own mean was made from.
+            found[rows] = torch.where(torch.tensor([own == length for own in self.lengths]), values, found[rows])
+        return found
+
+    def cosines(self, points: Tensor, means: Tensor) -> Tensor:
+        """Of the angle between a text and a label, seen from the closed labels' centre."""
+        centre = means[self.is_closed].mean(0)
+        return (F.normalize(points - centre) @ F.normalize(means - centre).T).masked_fill(~self.is_closed, -torch.inf)
+
+    def __call__(self, examples: Sequence[Example]) -> list[Nearest]:
+        """An open task if it is nearest, and otherwise the closed label at the smallest angle.
 
         A new text lies less far out than those that made a mean, so among like labels the distance favours the
         central ones. The angle does not.
         """
-        distances, cosines = torch.empty(2, len(examples), len(self.labels), dtype=torch.double)
-        for rows, points, means in self.whitened(examples):
-            distances[rows], centre = torch.cdist(points, means), means[self.is_closed].mean(0)
-            cosines[rows] = F.normalize(points - centre) @ F.normalize(means - centre).T
-        return distances, cosines.masked_fill(~self.is_closed, -torch.inf)
-
-    def likeliest(self, distances: Tensor, cosines: Tensor) -> Tensor:  # (examples,)
-        """An open task if it is nearest, and otherwise the closed label at the smallest angle."""
+        distances, cosines = self.measure(examples, torch.cdist), self.measure(examples, self.cosines)
         nearest = distances.argmin(1)
-        return torch.where(self.is_closed[nearest], cosines.argmax(1), nearest)
-
-    def __call__(self, examples: Sequence[Example]) -> list[tuple[str, float]]:
-        """By the router alone: each example's task, and the distance to it."""
-        distances, cosines = self.measure(examples)
-        columns = self.likeliest(distances, cosines).tolist()
-        return [(self.labels[column][0], float(row[column])) for column, row in zip(columns, distances, strict=True)]
+        columns = torch.where(self.is_closed[nearest], cosines.argmax(1), nearest).tolist()
+        chosen = [(self.labels[column], float(row[column])) for column, row in zip(columns, distances, strict=True)]
+        return [Nearest(task, place, distance) for (task, place), distance in chosen]
 
     def log_probs(self, examples: Sequence[Example]) -> Tensor:  # (examples, L)
         """Only ratios of distances count, so an input that is no nearer to one label than to most has no favourite.
 
-        Most of a distance is the text's wording, which lies off the span of the means and is the same for every label.
-        "None of these" is one more candidate, at half the mean squared distance.
+        "None of these" is one more candidate, at half the mean squared distance, and has the probability that is left.
         """
-        squares = torch.empty(len(examples), len(self.labels), dtype=torch.double)
-        for rows, points, means in self.whitened(examples):
+
+        def squared_distances(points: Tensor, means: Tensor) -> Tensor:
+            """Most of a distance is the wording, which lies off the span of the means and is the same for each."""
             span = torch.linalg.qr((means[1:] - means[0]).T).Q  # (F, L - 1)
             within, whole = torch.cdist(points @ span, means @ span), torch.cdist(points, means)
-            squares[rows] = torch.lerp(within.square(), whole.square(), OFF_SPAN).clamp(min=1e-12)
+            return torch.lerp(within.square(), whole.square(), OFF_SPAN).clamp(min=1e-12)
+
+        if len(self.labels) == 1:  # a ratio needs two
+            return torch.zeros(len(examples), 1, dtype=torch.double)
+        squares = self.measure(examples, squared_distances)
         candidates = torch.cat([squares, squares.mean(1, keepdim=True) / 2], 1)
         return (-SHARPNESS * candidates.log()).log_softmax(1)[:, :-1]
 
@@ -171,46 +193,34 @@ def answer_log_probs(model: GPT2, learnt: Learnt, examples: Sequence[Example]) -
     return found
 
 
-class Choice(NamedTuple):
-    task: str
-    label: str | None  # None if the task's answers are open
-    distance: float
-    nearest_label: str | None  # what the router alone would have said
-
-
-def decide(router: Router, learnt: Callable[[str], Learnt], examples: Sequence[Example]) -> list[Choice]:
-    """Of the router's likeliest labels, the one that it and the label's own adapters find likeliest together."""
-
-    @cache
-    def label_of(column: int) -> str | None:
-        task, place = router.labels[column]
-        return learnt(task).form.labels[place] if place >= 0 else None
-
-    distances, cosines = router.measure(examples)
-    priors, candidates = (ANGLE_WEIGHT * cosines).topk(min(N_CANDIDATES, len(router.labels)))  # (examples, 3)
-    first = router.likeliest(distances, cosines)
-    best, chosen = torch.full_like(priors[:, 0], -torch.inf), first.clone()
-    for prior, columns in zip(priors.T, candidates.T, strict=True):
-        # An adapter can only lower a score, so a label whose prior is not above the best so far need not be tried.
-        worth_trying = (router.is_closed[first] & (prior > best)).nonzero()[:, 0].tolist()
-        for task in router.tasks:
-            if rows := [row for row in worth_trying if router.labels[columns[row]][0] == task]:
-                asked = [replace(examples[row], answers=(label_of(int(columns[row])) or "",)) for row in rows]
-                scores = prior[rows] + answer_log_probs(router.model, learnt(task), asked)
-                chosen[rows] = torch.where(scores > best[rows], columns[rows], chosen[rows])
-                best[rows] = torch.maximum(scores, best[rows])
-    return [
-        Choice(router.labels[column][0], label_of(column), float(row[column]), label_of(alone))
-        for column, alone, row in zip(chosen.tolist(), first.tolist(), distances, strict=True)
-    ]
-
-
 def confidences(model: GPT2, router: Router | None, learnt: Learnt, answered: Sequence[Example]) -> list[float]:
     """The probability that the router gives to each answer's label, times that which the model gives to the answer."""
-    log_probs = answer_log_probs(model, learnt, answered)
-    if router and len(router.labels) > 1:  # a ratio needs two
-        own = {place: column for column, (task, place) in enumerate(router.labels) if task == learnt.name}
+    log_probs, labels = answer_log_probs(model, learnt, answered), learnt.form.labels
+    if router:
+        places = {column: place for column, (task, place) in enumerate(router.labels) if task == learnt.name}
+        columns = {labels[place] if labels else None: column for column, place in places.items()}
         for row, prior in enumerate(router.log_probs(answered)):
-            place = learnt.form.labels.index(answered[row].answers[0]) if learnt.form.labels else -1
-            log_probs[row] += prior[own[place]] if place in own else prior[list(own.values())].min()  # it has no mean
+            column = columns.get(answered[row].answers[0] if labels else None)
+            log_probs[row] += prior[list(places)].min() if column is None else prior[column]  # some have no mean
     return log_probs.exp().tolist()
+
+
+class Verdict(NamedTuple):
+    answer: str
+    by_adapters: str | None = None  # what each would have said alone, where both had a say
+    by_router: str | None = None
+
+
+def choose_labels(model: GPT2, router: Router, learnt: Learnt, examples: Sequence[Example]) -> list[Verdict]:
+    """Where the adapters and the task's own router disagree, the label with the highest confidence wins."""
+    labels, said = [learnt.form.labels[place] for _, place in router.labels], predict(model, learnt, examples)
+    likeliest = router.log_probs(examples).topk(min(N_CANDIDATES, len(labels))).indices.tolist()
+    rivals = [
+        (row, label)
+        for row, columns in enumerate(likeliest)
+        if said[row] != labels[columns[0]]
+        for label in dict.fromkeys([said[row], *(labels[column] for column in columns)])
+    ]
+    scores = confidences(model, router, learnt, [replace(examples[row], answers=(label,)) for row, label in rivals])
+    best = dict(rivals[i] for i in sorted(range(len(rivals)), key=scores.__getitem__))  # a row's last is its highest
+    return [Verdict(best.get(row, said[row]), said[row], labels[columns[0]]) for row, columns in enumerate(likeliest)]

@@ -13,14 +13,14 @@ from app.commands.answering import LoadedRun, find_routes, respond
 from app.commands.flags import DATA_DIR_HELP, count
 from app.tasks.builtin import DataFolder, download_folder
 from app.tasks.names import parse_task
-from app.tasks.own import OwnSource
+from app.tasks.own_files import OwnFiles
+from app.tasks.own_task import OwnTask
 from app.tasks.source import load
 from app.tasks.splits import subset
 from bench.harness import read_run
 from data import Example
 from plumbing.devices import pick_device
 from plumbing.process import command
-from route import Router
 
 BANDS = (0.0, 0.1, 0.5, 0.9, 1.0)
 
@@ -33,7 +33,7 @@ def auroc(high: Sequence[float], low: Sequence[float]) -> float:
 def ask(loaded: LoadedRun, examples: Sequence[Example]) -> list[tuple[float, bool]]:
     """Each example's confidence, and whether its answer is right. A question would give another task away."""
     inputs = [Example(example.context, "", ()) for example in examples]
-    replies = respond(loaded, inputs, find_routes(loaded, inputs), 1, with_confidence=True)
+    replies = respond(loaded, inputs, find_routes(loaded, inputs), 1, confidence=True)
     return [(r.confidence or 0.0, r.prediction in e.answers) for r, e in zip(replies, examples, strict=True)]
 
 
@@ -62,13 +62,18 @@ def main(argv: Sequence[str] | None = None) -> None:
         if right and wrong:
             print(f"AUROC, {len(wrong):,} mistakes: {auroc(right, wrong):.1f}")
         for task, files in map(parse_task, flags.others):
-            outside = load(OwnSource(files, {}) if files else built_in, task, flags.split, flags.limit)[0]
+            outside = load(
+                OwnTask(OwnFiles(files, {}, wants_dev=flags.split == "dev")) if files else built_in,
+                task,
+                flags.split,
+                flags.limit,
+            )[0]
             print(f"AUROC, texts of {task}: {auroc(known, values(loaded, outside)):.1f}")
         # Tasks are learnt apart, so a router that lacks one gives exactly the run that never saw it.
-        statistics, areas = run.route_statistics(), []
+        areas = []
         for left_out, outside in by_task.items():
-            loaded.router = Router(run.model, {task: statistics[task] for task in by_task if task != left_out})
-            inside = [example for task in loaded.router.tasks for example in by_task[task]]
+            loaded.router = loaded.make_router([task for task in by_task if task != left_out])
+            inside = [example for task in loaded.router.by_task for example in by_task[task]]
             areas.append(auroc(values(loaded, inside), values(loaded, outside)))
         print(f"AUROC, each task's labels left out in turn: {mean(areas):.1f} ({min(areas):.1f} to {max(areas):.1f})")
 

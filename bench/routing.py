@@ -9,7 +9,8 @@ from statistics import mean
 from app.commands.flags import DATA_DIR_HELP, count
 from app.tasks.builtin import DataFolder, download_folder
 from app.tasks.names import parse_task
-from app.tasks.own import OwnSource
+from app.tasks.own_files import OwnFiles
+from app.tasks.own_task import OwnTask
 from app.tasks.source import Source, load
 from data import Task
 from gpt2 import load_gpt2
@@ -33,13 +34,14 @@ def main(argv: Sequence[str] | None = None) -> None:
         model = tune(load_gpt2(flags.model, pick_device(None)))
         built_in = DataFolder(Path(flags.data_dir or download_folder()))
         sources: dict[str, Source] = {
-            task: OwnSource(files, {}) if files else built_in for task, files in map(parse_task, flags.tasks)
+            task: OwnTask(OwnFiles(files, {}, wants_dev=flags.split == "dev")) if files else built_in
+            for task, files in map(parse_task, flags.tasks)
         }
         tasks = [Task(t, load(s, t, "train")[0], s.grading(t).labels) for t, s in sources.items()]
         by_task = {task.name: route_statistics(model, task) for task in tasks}
         router, shares = Router(model, by_task, flags.context_only), []
         for task, source in sources.items():
-            chosen = [name for name, _ in router(load(source, task, flags.split, flags.limit)[0])]
+            chosen = [nearest.task for nearest in router(load(source, task, flags.split, flags.limit)[0])]
             shares.append(100 * chosen.count(task) / len(chosen))
             counts = ", ".join(f"{chosen.count(other):,} to {other}" for other in sources if other in chosen)
             print(f"{task}: {shares[-1]:.2f}% of {len(chosen):,} ({counts})")

@@ -1,5 +1,6 @@
 """Messages and progress, on standard error."""
 
+import re
 import sys
 import time
 from collections.abc import Iterable
@@ -8,9 +9,14 @@ from contextlib import suppress
 from torch import Tensor
 
 
-def say(message: str, end: str = "\n") -> None:
+def printable(text: str) -> str:
+    """A control character in a user's text would act on the terminal."""
+    return re.sub(r"[\0-\10\13-\37\177-\237]", lambda found: ascii(found[0])[1:-1], text)
+
+
+def say(message: str, start: str = "", end: str = "\n") -> None:
     with suppress(OSError):  # a terminal that has hung up must not keep a checkpoint from being saved
-        print(message, end=end, file=sys.stderr, flush=True)
+        print(start + printable(message), end=end, file=sys.stderr, flush=True)
 
 
 def warn(message: str) -> None:
@@ -56,5 +62,5 @@ class Progress:
             parts.append(f"{clock((now - first_time) / (done - first_done) * (self.total - done))} left")
         line = "  ".join(parts)
         end = "" if self.live and done != self.total else "\n"
-        say(f"\r{line:<72}" if self.live else line, end)
+        say(f"{line:<72}" if self.live else line, "\r" * self.live, end)
         self.shown, self.losses = now, []

@@ -1,5 +1,6 @@
 """Choosing a device, and what differs from one kind to another."""
 
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ class Limits:
     # It should divide gpt2.CACHE_ROOM, or the cache would change its shape between two looks.
 
 
+DRAWING = threading.RLock()  # torch has one generator for all threads
 ON_CPU = Limits(batch_cells=2048, cache_tokens=12288, check_every=1)
 ON_AMPERE = Limits(batch_cells=8192, cache_tokens=65536, check_every=8)
 ELSEWHERE = Limits(batch_cells=4096, cache_tokens=16384, check_every=8)
@@ -46,7 +48,7 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
     """Inside, torch draws from `seed`. Afterwards the caller's random numbers go on as if we had drawn none."""
     on_cpu = device.type == "cpu"
     accelerators = [] if on_cpu else range(torch.get_device_module(device).device_count())
-    with torch.random.fork_rng(accelerators, device_type=device.type):
+    with DRAWING, torch.random.fork_rng(accelerators, device_type=device.type):
         (torch.default_generator.manual_seed if on_cpu else torch.manual_seed)(seed)
         yield
 

@@ -30,32 +30,14 @@ class BadFile(UserError):
 
 
 @contextmanager
-def with_advice(advice: str, kind: type[UserError] = BadFile) -> Iterator[None]:
+def with_advice(advice: str, kind: type[UserError] = BadFile, becomes: type[UserError] = UserError) -> Iterator[None]:
     try:
         yield
     except kind as error:
-        raise UserError(f"{str(error).removesuffix('.')}. {advice}") from None
+        raise becomes(f"{str(error).removesuffix('.')}. {advice}") from None
 
 
 def is_out_of_memory(error: Exception) -> bool:
     """torch raises a RuntimeError, whose words differ by device and system."""
     words = "out of memory|not enough memory|can't allocate memory|bad_alloc"
     return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and bool(re.search(words, str(error))))
-
-
-@contextmanager
-def explained() -> Iterator[None]:
-    """Whatever the system refuses becomes a UserError. Our own faults keep their traceback."""
-    try:
-        yield
-    except BrokenPipeError:
-        raise
-    except OSError as error:
-        raise UserError(f"{error}. Check the path, its permissions and the free space, then try again.") from error
-    except (MemoryError, RuntimeError) as error:
-        if not is_out_of_memory(error):
-            raise
-        raise UserError(
-            "There is too little memory. Close other programs, and the same command carries on. "
-            "Or use another --device, or a smaller --batch-size or --model."
-        ) from error

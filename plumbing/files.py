@@ -5,7 +5,9 @@ import hashlib
 import json
 import math
 import os
+import re
 import shutil
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -36,8 +38,12 @@ def writing(path: Path) -> Iterator[None]:
         raise UserError(f"Cannot write {path}: {error.strerror}. {WRITING_ADVICE[error.errno]}") from None
 
 
+def is_private(path: Path) -> bool:
+    return path.exists() and not path.stat().st_mode & 0o004  # not everybody may read it
+
+
 @contextmanager
-def atomic(path: Path) -> Iterator[BinaryIO]:
+def atomic(path: Path, private: bool = False) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` only once it is complete and on disk."""
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     with writing(path):
@@ -45,6 +51,8 @@ def atomic(path: Path) -> Iterator[BinaryIO]:
             with partial.open("wb") as file:
                 if path.exists():
                     shutil.copymode(path, partial)
+                if private:
+                    partial.chmod(0o600)
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
@@ -53,18 +61,35 @@ def atomic(path: Path) -> Iterator[BinaryIO]:
             partial.unlink(missing_ok=True)
 
 
+def first_line_not_utf8(raw: bytes) -> int:
+    lines = enumerate(raw.splitlines(), start=1)
+    return next((number for number, line in lines if line.decode(errors="ignore").encode() != line), 1)
+
+
+def could_be_windows_1252(raw: bytes) -> bool:
+    """Not if most of it is UTF-8, or if the library finds it chaotic. It takes samples, so it gets no ASCII line."""
+    as_utf8 = Counter(char == "\ufffd" for char in re.findall(r"[^\0-\177]", raw.decode(errors="replace")))
+    accented = b"\n".join(line for line in raw.splitlines() if not line.isascii())
+    return as_utf8[True] > as_utf8[False] and bool(from_bytes(accented, cp_isolation=["cp1252"]))
+
+
 def read_text(path: Path) -> str:
     """In the first of the ENCODINGS that fits. All lines end alike."""
+    raw = path.read_bytes()
     # Not best(), nor any threshold: they judge how natural a text looks, and take some valid UTF-8 for Windows-1252.
-    fitting = from_bytes(path.read_bytes(), cp_isolation=ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
+    fitting = from_bytes(raw, cp_isolation=ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
     found = min(fitting, key=lambda match: ENCODINGS.index(match.encoding), default=None)
     if found is None:
-        raise BadFile(f"{path}, from line 1 on: {NOT_TEXT}")
+        raise BadFile(f"{path}, line {first_line_not_utf8(raw)}: {NOT_TEXT}")
     text = str(found).replace("\r\n", "\n").replace("\r", "\n")
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise BadFile(f"{path}, line {line}: {NOT_TEXT}, since it has a zero byte")
     if found.encoding == "cp1252":
+        if not could_be_windows_1252(raw):
+            raise BadFile(
+                f"{path}, line {first_line_not_utf8(raw)}: this is not UTF-8, and as Windows-1252 it is garbled"
+            )
         warn(f"{path} is not valid UTF-8, so it was read as Windows-1252. If its accents look wrong, save it as UTF-8")
     return text
 
@@ -88,8 +113,9 @@ def read_json_lines(path: Path) -> list[Any]:
 
 
 def json_line(value: Any, indent: int | None = None) -> bytes:
-    """Half an emoji, which JSON can hold and UTF-8 cannot, goes back to being an escape."""
-    return (json.dumps(value, indent=indent, ensure_ascii=False) + "\n").encode(errors="backslashreplace")
+    """Half an emoji, which UTF-8 cannot hold, and every control character are written as JSON's escapes."""
+    text = json.dumps(value, indent=indent, ensure_ascii=False)
+    return (re.sub(r"[\177-\237\ud800-\udfff]", lambda found: f"\\u{ord(found[0]):04x}", text) + "\n").encode()
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -97,8 +123,8 @@ def write_json(path: Path, value: Any) -> None:
         file.write(json_line(value, indent=1))
 
 
-def write_json_lines(path: Path, rows: Iterable[Any]) -> None:
-    with atomic(path) as file:
+def write_json_lines(path: Path, rows: Iterable[Any], private: bool = False) -> None:
+    with atomic(path, private) as file:
         file.writelines(map(json_line, rows))
 
 

@@ -22,7 +22,7 @@ WEIGHTS_SHA256 = {  # other models' weights can only be checked for their form
 
 
 def hub_snapshots(repository: str) -> list[Path]:
-    """Folders of the Hugging Face cache that may hold this model's main branch."""
+    """Folders of the Hugging Face cache that hold this model's main branch."""
     base = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
     home = Path(os.environ.get("HF_HOME") or base / "huggingface")
     hub = Path(os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE") or home / "hub")
@@ -31,8 +31,6 @@ def hub_snapshots(repository: str) -> list[Path]:
         folder = hub.expanduser() / f"models--{name.replace('/', '--')}"
         if (main := folder / "refs" / "main").is_file():
             snapshots.append(folder / "snapshots" / read_text(main).strip())
-        else:
-            snapshots += sorted(folder.glob("snapshots/*"))
     return snapshots
 
 
@@ -88,9 +86,10 @@ def find_model(name_or_folder: str) -> ModelFiles:
             raise UserError(f"There is no {path}, and HF_HUB_OFFLINE is set. Unset it, or give --model a folder.")
         check = partial(read_weights, sha256=sha256) if name.endswith(".safetensors") else (FILES | OTHER_FILES)[name]
         way_out = (
-            "Or set HF_ENDPOINT to a mirror, or HF_TOKEN for a private model, or give --model a folder with its files."
+            "Or set HF_ENDPOINT to a mirror, or HF_TOKEN for a private model (it is sent over https alone), "
+            "or give --model a folder with its files."
         )
-        headers = {"Authorization": f"Bearer {token}"} if token else {}
+        headers = {"Authorization": f"Bearer {token}"} if token and endpoint.lower().startswith("https://") else {}
         download(f"{endpoint}/{repository}/resolve/main/{name}", path, check, way_out, headers)
 
     folders = [cache_home() / "models" / repository, *hub_snapshots(repository)]

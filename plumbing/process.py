@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from types import FrameType
 
 from plumbing.console import say
-from plumbing.errors import UserError, explained
+from plumbing.errors import UserError, is_out_of_memory
 
 HANG_UP = getattr(signal, "SIGHUP", None)  # Windows has none
 
@@ -50,6 +50,24 @@ def deferred_stop() -> Iterator[list[int]]:
         yield received
     if received:
         raise Stopped(received[0])
+
+
+@contextmanager
+def explained() -> Iterator[None]:
+    """Whatever the system refuses becomes a UserError. Our own faults keep their traceback."""
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise UserError(f"{error}. Check the path, its permissions and the free space, then try again.") from error
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise UserError(
+            "There is too little memory. Close other programs, and the same command carries on. "
+            "Or use another --device, or a smaller --batch-size or --model."
+        ) from error
 
 
 @contextmanager

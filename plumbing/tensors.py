@@ -51,7 +51,7 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
         try:
             header_size = int.from_bytes(file.read(8), "little")
             header = json.loads(file.read(min(header_size, size)))
-            metadata = dict(header.pop("__metadata__", {}))
+            metadata = dict(header.pop("__metadata__", None) or {})
             for name, entry in header.items():
                 if entry["dtype"] not in DTYPES:
                     continue

@@ -1,10 +1,9 @@
 """Starting and ending the processes that torchrun makes. workers.py has what they do together."""
 
-import io
 import os
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from importlib import import_module
@@ -15,19 +14,9 @@ import torch.distributed as dist
 from plumbing.devices import pick_device
 from plumbing.errors import UserError
 from plumbing.process import on_stop_signal
-from plumbing.workers import backward_together, connection, from_leader
+from plumbing.workers import connection, from_leader
 
 PATIENCE = timedelta(days=1)  # the helpers wait while the leader downloads and scores
-
-
-def help_leader(device: torch.device) -> None:
-    """A message is a new model, a step's arguments, or None for the end."""
-    while (message := from_leader()) is not None:
-        if isinstance(message, io.BytesIO):
-            message.seek(0)
-            model, backward = torch.load(message, device, weights_only=False)  # from our own leader, not from a file
-        else:
-            backward_together(model, backward, *message)
 
 
 def disband() -> None:
@@ -37,7 +26,7 @@ def disband() -> None:
 
 
 @contextmanager
-def workers(device_name: str | None) -> Iterator[torch.device]:
+def workers(device_name: str | None, help_leader: Callable[[torch.device], None]) -> Iterator[torch.device]:
     """Gives this process its device. Only the leader, or a process on its own, goes on into the `with`."""
     device = pick_device(device_name)
     if int(os.environ.get("WORLD_SIZE", "1")) == 1 or "LOCAL_RANK" not in os.environ:

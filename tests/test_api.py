@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT
+from helpers import ROOT, stored_bytes
 
 import api
 from app.store import weights
@@ -49,6 +49,16 @@ def test_the_callers_random_numbers_go_on_undisturbed(flags, tmp_path):
     api.learn(tmp_path, "sst", recipe="paper", **flags)
     api.answer(api.load_run(tmp_path, device="cpu"), TEXTS, top_k=20)
     assert states() == before
+
+
+def test_two_threads_learn_what_each_learns_alone(flags, tmp_path):
+    def learn(name):
+        api.learn(tmp_path / name, "srl", recipe="paper", seed=len(name), **flags | {"epochs": 6})
+        return stored_bytes(tmp_path / name)
+
+    alone, state = [learn(name) for name in ("a", "aa")], torch.get_rng_state()
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(learn, ["b", "bb"])) == alone and torch.get_rng_state().equal(state)
 
 
 def test_an_adapter_is_read_once(run, monkeypatch):

@@ -95,12 +95,15 @@ def test_a_file_of_mixed_tasks_is_answered_in_order_with_one_batch_a_task(run_as
     )
     err = run_ask("--file", tmp_path / "in", "--out", tmp_path / "out").err
     *found, empty = read_json_lines(tmp_path / "out")
-    assert batches == [4, 0, 4] and [row["task"] for row in found] == tasks * 4
+    assert batches == [4, 4, 4] and [row["task"] for row in found] == tasks * 4
     for row, given in zip(found, rows, strict=True):
-        given_label = {"prediction": given["answers"][0]} if row["task"] == "tickets" else {}  # the router's help
-        kept = given_label | {"input_input_task": given["task"], "input_prediction": given["prediction"]}
-        assert row == given | kept | {"task": row["task"], "distance": row["distance"]}
-    assert empty == {"context": " ", "task": None, "prediction": None} and "the first at item 13" in err
+        kept = {"input_input_task": given["task"], "input_prediction": given["prediction"]}
+        assert row == given | kept | {key: row[key] for key in ("task", "distance", "confidence")}
+        assert (row["confidence"] is not None) == (row["task"] == "tickets")
+    assert (
+        empty == {"context": " ", "task": None, "prediction": None, "confidence": None}
+        and "the first at item 13" in err
+    )
     assert run_ask("--file", tmp_path / "in").out == (tmp_path / "out").read_text(encoding="utf-8")
 
 
@@ -154,13 +157,13 @@ def test_the_api_does_what_the_commands_do_and_raises_where_they_exit(teach, tin
 
 
 def test_a_csv_of_answers_opens_in_a_spreadsheet_and_keeps_text_as_text(run_ask, tmp_path):
-    texts = ["=1+1", "+49 30", "-x", "@home", " =2", 'café, "open"\nnow']
+    texts = ["=1+1", "+49 30", "-x", "@home", " =2", 'café, "open"\nnow', "-1"]
     (tmp_path / "in").write_text(json.dumps([{"text": text, "=n": -1, "more": {"é": 1}} for text in texts]), "utf-8")
     run_ask("--file", tmp_path / "in", "--out", tmp_path / "out.CSV", "--task", "tickets")
-    assert (tmp_path / "out.CSV").read_bytes().startswith(b"\xef\xbb\xbftext,'=n,more,task,prediction\r\n")
+    assert (tmp_path / "out.CSV").read_bytes().startswith(b"\xef\xbb\xbftext,'=n,more,task,prediction,confidence\r\n")
     with (tmp_path / "out.CSV").open(encoding="utf-8-sig", newline="") as file:
         rows = list(csv.reader(file))[1:]
-    assert [row[0] for row in rows] == [*(f"'{text}" for text in texts[:5]), texts[5]]
+    assert [row[0] for row in rows] == [*(f"'{text}" for text in texts[:5]), *texts[5:]]
     assert {tuple(row[1:4]) for row in rows} == {("-1", '{"é": 1}', "tickets")}
 
 
@@ -194,3 +197,32 @@ def test_a_reader_that_has_had_enough_gets_no_error(learnt):
     with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         process.stdout.close()
         assert process.stderr.read() == b"" and process.wait() == 141
+
+
+def test_out_never_replaces_a_file_that_the_run_needs(run_ask, refused, learnt, tmp_path):
+    (tmp_path / "in").write_text("one line\n", encoding="utf-8")
+    for path in (learnt.parent / "tickets.csv", learnt / "results.json", learnt / "adapters/sst.safetensors"):
+        before = path.read_bytes()
+        assert "needs. Name another" in refused(run_ask, "--file", tmp_path / "in", "--out", path)
+        assert path.read_bytes() == before
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows has no modes")
+def test_rows_of_a_private_file_stay_private(run_ask, teach, study, tmp_path):
+    (path := write_tickets(tmp_path / "tickets.csv")).chmod(0o600)
+    ours, baseline = teach(f"{path} sst"), study(f"{path} sst", "--real", out="lamol")
+    run_ask("--file", path, "--out", tmp_path / "out.csv")
+    written = [*tmp_path.glob("*/predictions/tickets*"), baseline / "replay/sst.jsonl", tmp_path / "out.csv"]
+    assert len(written) == 5 and {file.stat().st_mode % 512 for file in written} == {0o600}
+    assert (ours / "predictions/sst.jsonl").stat().st_mode == (ours / "results.json").stat().st_mode
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows allows no such name")
+def test_control_characters_never_reach_the_terminal(run_ask, teach, tmp_path, capsys):
+    rows = [json.dumps({"text": f"{n} {'$#'[n % 2]}", "label": f"{n % 2}\x1b[2J\x9b"}) + "\n" for n in range(20)]
+    (path := tmp_path / "a\x1b[2J.jsonl").write_text("".join(rows), encoding="utf-8")
+    run = teach(f"a={path}", out="r\x1b[2J")
+    said = [*capsys.readouterr(), *run_ask("--context", "1 #", folder=run), *run_ask(stdin=b"1 #", folder=run)]
+    said += run_ask("--file", path, folder=run)
+    assert not {"\x1b", "\x9b"} & set("".join(said)) and said[2].endswith("\\x1b[2J\\x9b\n")
+    assert json.loads(said[-2].splitlines()[0])["prediction"].endswith("\x1b[2J\x9b")

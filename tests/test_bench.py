@@ -3,14 +3,14 @@
 import re
 
 import pytest
-from helpers import UNEVEN, encode, write_tickets
+from helpers import UNEVEN, encode, results, write_tickets
 from torch.utils.flop_counter import FlopCounterMode
 
 from adapter import Adapters, plugged_in
 from app.commands.evaluate import main as evaluate_main
 from app.tasks.builtin import SAMPLE_FOLDER, DataFolder
 from app.tasks.source import load
-from bench import confidence, routing
+from bench import confidence, parts, routing, small_data
 from bench.compare import useful_flops
 from bench.harness import windows
 from bench.sides import Ours, Peer
@@ -74,12 +74,12 @@ def test_auroc_on_pairs_counted_by_hand():
 
 
 def test_the_confidence_benchmark_asks_with_each_task_left_out(teach, tmp_path, capsys, monkeypatch):
-    files = ",".join(str(write_tickets(tmp_path / f"{split}.csv")) for split in ("train", "test"))
+    files = f"{write_tickets(tmp_path / 'train.csv')},{write_tickets(tmp_path / 'test.csv', first=100)}"
     run = teach(f"tickets={files}", "--parts", 2, "--limit", 99, "--lr", 0.01)
     routers, values, ask = [], [], confidence.ask
 
     def recorded(loaded, examples):
-        routers.append(loaded.router.tasks)
+        routers.append(list(loaded.router.by_task))
         answered = ask(loaded, examples)
         values.append([value for value, _ in answered])
         return answered
@@ -90,3 +90,23 @@ def test_the_confidence_benchmark_asks_with_each_task_left_out(teach, tmp_path, 
     printed = re.findall(r"AUROC, (?:texts|each).*: ([\d.]+)", capsys.readouterr().out)
     areas = [confidence.auroc(*values[first : first + 2]) for first in (0, 2, 4)]
     assert printed == [f"{areas[0]:.1f}", f"{(areas[1] + areas[2]) / 2:.1f}"]
+
+
+def test_the_small_data_benchmark_scores_both_sides_on_the_same_rows(tiny_folder, tmp_path, capsys):
+    pytest.importorskip("sklearn", reason="scikit-learn is not installed")
+    (tmp_path / "yahoo").mkdir()
+    write_tickets(tmp_path / "yahoo/test.csv", first=1000)
+    rows = "".join(f"{n} {text}\n" for n in range(101) for text in ("refund $$$$,refund", "card ####,card"))
+    (tmp_path / "yahoo/train.csv").write_text("text,label\n" + rows, encoding="utf-8")
+    small_data.main([str(tmp_path), "--sets", "yahoo", "--model", str(tiny_folder), "--out", str(tmp_path / "out")])
+    stored = results(tmp_path / "out/yahoo")
+    ours, *_, theirs = map(float, re.findall(r"[\d.]+", capsys.readouterr().out.splitlines()[-1]))
+    assert (ours, theirs) == (round(stored["scores"]["mine"]["em"], 1), 75)  # one label in four was never taught
+    assert stored["trained_on"]["mine"]["examples"] == 200
+
+
+def test_the_parts_benchmark_counts_what_grows(tiny_folder, capsys):
+    parts.main(["--parts", "2", "6", "--model", str(tiny_folder), "--device", "cpu"])
+    for line in capsys.readouterr().out.splitlines()[1:]:
+        n, scored, reads, parses = map(int, line.split()[:4])
+        assert scored == n * (n + 1) // 2 and reads <= 2 * scored + 2 * n and parses == 2

@@ -9,7 +9,7 @@ from helpers import CPU, encode
 from app.tasks.builtin import CORPORA, SAMPLE_FOLDER, DataFolder
 from app.tasks.source import load
 from app.tasks.splits import subset
-from data import Example, answer_limit, batches, detokenize, plan_epoch, tokenize
+from data import Example, Task, answer_limit, batches, detokenize, form_of, plan_epoch, tokenize
 from evaluate import answer
 from gpt2 import load_gpt2
 from plumbing.errors import UserError
@@ -137,3 +137,11 @@ def test_two_million_spaces_are_cut_before_they_are_tokenised(model, capsys):
     [example] = encode(model, [Example("a" + " " * 2_000_000 + "b", "", ("yes",))], 8)
     assert example.context == tokenize(model, "a" + " " * 2000)[: len(example.context)]
     assert len(example.context) > 1000 and "cut the end off 1" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("length", [1500, 2_000_000])
+def test_a_long_context_keeps_both_its_ends(model, length):
+    example = Example("start " + "x" * length + " the last turn", "", ("yes",))
+    encoded = form_of(model, Task("t", [example])).encode(model, example)
+    text = detokenize(model, encoded.context)
+    assert encoded.is_cut and text.startswith("start x") and text.endswith("x the last turn")

@@ -7,6 +7,7 @@ import time
 from dataclasses import replace
 
 import pytest
+import requests
 from helpers import CPU, results, write_tiny_model
 
 from app.store.run import backbone_name
@@ -81,12 +82,23 @@ def test_a_download_that_broke_off_leaves_nothing_and_the_next_is_whole(hub, mod
     assert digest(load_gpt2("some/model", CPU)) == digest(model)
 
 
-def test_the_token_goes_to_the_hub_alone(teach, hub, publisher, other_server, monkeypatch):
+@pytest.mark.parametrize(("scheme", "expected"), [("https", "Bearer secret"), ("http", None)])
+def test_the_token_goes_to_the_hub_alone_and_never_in_the_clear(
+    teach, hub, publisher, other_server, monkeypatch, scheme, expected
+):
+    send = requests.adapters.HTTPAdapter.send
+
+    def without_tls(adapter, request, **options):  # the server on loopback has no certificate
+        (plain := request.copy()).url = request.url.replace("https:", "http:")
+        return send(adapter, plain, **options)
+
+    monkeypatch.setattr(requests.adapters.HTTPAdapter, "send", without_tls)
+    monkeypatch.setenv("HF_ENDPOINT", hub.url.replace("http", scheme))
     monkeypatch.setenv("HF_TOKEN", "secret\n")
     other_server.files["/store"], hub.files[WEIGHTS] = hub.files[WEIGHTS], redirect(f"{other_server.url}/store")
     teach("sst", "--model", "some/model", data=[])
     sent = {(path.startswith("/some/model"), token) for path, token in zip(hub.log, hub.tokens, strict=True)}
-    assert sent == {(True, "Bearer secret"), (False, None)} and other_server.tokens == [None]
+    assert sent == {(True, expected), (False, None)} and other_server.tokens == [None]
 
 
 def test_offline_only_what_is_on_disk_is_used(hub, model, monkeypatch):
@@ -146,6 +158,8 @@ def test_a_copy_in_the_hugging_face_cache_needs_no_network(tiny_folder, model, t
     repository = tmp_path / "hf/hub" / name
     write_tiny_model(repository / "snapshots/000old", seed=1)
     shutil.copytree(tiny_folder, repository / "snapshots/abc")
+    with pytest.raises(UserError, match="Could not download"):  # nothing says which revision is the main one
+        load_gpt2("gpt2", CPU)
     (repository / "refs").mkdir()
     (repository / "refs/main").write_text("abc", encoding="utf-8")
     assert digest(load_gpt2("gpt2", CPU)) == digest(model)
@@ -158,6 +172,12 @@ def test_a_model_that_cannot_be_had_names_the_ways_out():
 
 def test_sizes_come_from_the_config_and_tensor_names_may_have_a_prefix(tmp_path):
     assert len(load_gpt2(str(write_tiny_model(tmp_path / "m", n_layer=3, prefix="transformer.")), CPU).h) == 3
+
+
+def test_a_file_of_weights_may_have_null_for_its_metadata(tmp_path, model):
+    path = write_tiny_model(tmp_path / "m") / "model.safetensors"
+    path.write_bytes(path.read_bytes().replace(b'{"format": "pt"}', b"null".ljust(16), 1))
+    assert b'"__metadata__": null' in path.read_bytes() and digest(load_gpt2(str(path.parent), CPU)) == digest(model)
 
 
 def test_the_published_models_are_known_by_name(real_folder):

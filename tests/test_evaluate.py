@@ -91,6 +91,8 @@ def test_an_interval_is_as_wide_as_the_independent_units_allow(unit_size, half_w
         *(("4", "-4", 0), ("B", "A", 0), ("-", "+", 0), ("15", "1.5", 0), ("5", ".5", 0), ("", "A", 0)),
         ("The well-known cat!", "the well known cat", 1),
         ("C", "C++", 0.5),
+        *(("मार", "राम", 0), ("राम", "राम।", 1), ("東京タワー", "東京タワーです。", pytest.approx(10 / 12))),
+        *(("cafe\u0301", "café", 1),),
     ],
 )  # fmt: skip
 def test_token_f1_keeps_what_decanlps_f1_drops(prediction, gold, mark):
@@ -102,3 +104,11 @@ def test_macro_f1_worked_by_hand():
     predictions, labels = list("aabc"), list("abcd")
     assert by_label(examples, predictions, labels) == {"a": (1, 2 / 3, 0.8), "b": (0, 0, 0), "c": (0, 0, 0)}
     assert summarize(examples, predictions, ["em", "macro_f1"], labels)[0] == {"em": 50, "macro_f1": 26.6667}
+
+
+@pytest.mark.parametrize(
+    ("right", "n", "expected"), [(6, 6, [60.97, 100]), (0, 6, [0, 39.03]), (99, 100, [94.55, 99.82])]
+)
+def test_few_rows_or_few_mistakes_get_wilsons_interval(right, n, expected):
+    examples = [Example(str(number), "", ("yes",)) for number in range(n)]
+    assert summarize(examples, ["yes"] * right + ["no"] * (n - right), ["em"])[1]["em"] == expected

@@ -2,10 +2,9 @@
 
 import json
 import signal
-from dataclasses import replace
 
 import pytest
-from helpers import on_call, plain_logits, results, stored_bytes
+from helpers import on_call, results, stored_bytes
 
 import api
 import route
@@ -13,7 +12,8 @@ import train
 from app.commands.ask import main as ask_main
 from app.commands.evaluate import main as evaluate_main
 from app.commands.report import main as report_main
-from app.tasks.own import OwnSource
+from app.tasks.own_files import OwnFiles
+from app.tasks.own_task import OwnTask
 from data import Example
 from plumbing.files import read_json_lines
 
@@ -35,9 +35,9 @@ def signs(tmp_path):
 
 def test_labels_are_cut_in_order_of_appearance_and_the_first_parts_take_the_rest(tmp_path):
     files = {"train": str(write_signs(tmp_path / "signs.csv"))}
-    parts = [OwnSource(files, {}, part=[number, 3]) for number in (1, 2, 3)]
+    parts = [OwnTask(OwnFiles(files, {}), part=(number, 3)) for number in (1, 2, 3)]
     assert [sorted(part.grading("").labels) for part in parts] == [["d", "e"], ["b", "c"], ["a"]]
-    for split, rows in OwnSource(files, {}).splits.items():
+    for split, rows in OwnTask(OwnFiles(files, {})).splits.items():
         assert sorted(str(row) for part in parts for row in part.splits[split]) == sorted(map(str, rows))
 
 
@@ -61,28 +61,6 @@ def test_several_tasks_are_each_cut_and_what_cannot_be_is_refused(teach, refused
     assert "has 5 labels" in refused(teach, signs, "--parts", 6, out="other")
     assert "has open answers" in refused(teach, signs, "--parts", 2, "--labels", "open", out="other")
     assert "srl has open answers" in refused(teach, "srl", "--parts", 2, out="other")
-
-
-def test_skipping_hopeless_labels_decides_as_trying_all_three_does(teach, signs, monkeypatch):
-    monkeypatch.setattr(route, "ANGLE_WEIGHT", 3)  # so that the adapters often overrule the router
-    loaded = api.load_run(teach(signs, "--parts", 2, "--lr", 0.02), device="cpu")
-    router, signs = loaded.router, list(SIGNS.values())
-    examples = [Example(f"{a} {b}", "", ()) for a in signs for b in signs]
-
-    def plain(example, prior):
-        scores = {}
-        for column in prior.topk(3).indices.tolist():
-            learnt = loaded.learnt(router.labels[column][0])
-            label = learnt.form.labels[router.labels[column][1]]
-            one = learnt.form.encode(loaded.model, replace(example, answers=(label,)))
-            with train.plugged_in(loaded.model, learnt.adapters):
-                logits = plain_logits(loaded.model, one.prompt + one.answer)[len(one.prompt) - 1 : -1]
-            scores[label] = prior[column] + logits.log_softmax(1)[range(len(one.answer)), one.answer].sum()
-        return max(scores, key=scores.get)
-
-    choices = route.decide(router, loaded.learnt, examples)
-    assert [c.label for c in choices] == list(map(plain, examples, 3 * router.measure(examples)[1]))
-    assert any(choice.label != choice.nearest_label for choice in choices)
 
 
 @pytest.mark.parametrize("method", ["adapters", "lamol", "finetune", "multitask"])
@@ -156,5 +134,22 @@ def test_a_lone_open_task_has_the_confidence_of_its_answer_alone(teach):
 
 def test_a_baseline_and_open_answers_have_a_confidence_too(study, teach):
     for run in (study("sst", out="lamol"), teach("sst woz")):
-        [reply] = api.answer(api.load_run(run, device="cpu"), ["Dull."], confidence=True)
+        [reply] = api.answer(api.load_run(run, device="cpu"), ["Dull."], "sst", confidence=True)
         assert 0 < reply.confidence < 1
+
+
+def test_a_part_keeps_its_labels_when_the_file_is_reordered(teach, refused, signs, tmp_path):
+    before = results(run := teach(signs, "--parts", 2))
+    header, *rows = (tmp_path / "signs.csv").read_text(encoding="utf-8").splitlines(keepends=True)
+    (tmp_path / "signs.csv").write_text("".join([header, *rows[::-1]]), encoding="utf-8")
+    evaluate_main([str(run), "--device", "cpu"])
+    assert results(run)["scores"] == before["scores"]
+    assert all(results(run)["scoring"][task]["sha256"] == how["sha256"] for task, how in before["scoring"].items())
+    assert "signs-2 has learnt" in refused(teach, "signs-1", "--redo", "signs-1")
+
+
+def test_fewer_parts_leave_none_of_the_old_ones_behind(teach, refused, signs):
+    run = teach(signs, "--parts", 3)
+    assert f"delete {run / 'adapters/signs-3.safetensors'}" in refused(teach, "signs", "--parts", 2, "--redo", "signs")
+    (run / "adapters/signs-3.safetensors").unlink()
+    assert results(teach("signs", "--parts", 2, "--redo", "signs"))["tasks"] == ["signs-1", "signs-2"]

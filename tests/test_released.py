@@ -98,9 +98,12 @@ def test_both_methods_and_recipes_give_the_releases_weights_and_predictions(rele
         digests = {p.name: tensor_digest(weights_of(read_tensors(p)[0])) for p in run.rglob("*.safetensors")}
         texts = {name: raw for name, raw in stored_bytes(run).items() if name.endswith(".jsonl")}
         curves = {path.name: path.read_bytes() for path in run.glob("curves/*")}
-        return digests | texts | curves | {k: v for k, v in results(run).items() if k not in ("sha256", "times")}
+        kept = ("tasks", "scores", "stages", "scoring", "settings", "trained_on", "replay", "hardware")
+        return digests | texts | curves | {key: results(run)[key] for key in kept}
 
-    words = ["--tasks", "sst", "srl", write_tickets(tmp_path / "tickets.csv"), "--sample", "--limit", 8, "--epochs", 2]
+    # With all three files named and open answers, a user's task is split and answered as it was.
+    files = ",".join(str(write_tickets(tmp_path / f"{first}.csv", first)) for first in (0, 100, 200))
+    words = ["--tasks", "sst", "srl", f"tickets={files}", "--labels", "open", "--sample", "--limit", 8, "--epochs", 2]
     ways = [["train"], ["lamol"], ["lamol", "--real"], ["lamol", "--method", "multitask"]]
     commands = [[*way, *words, "--recipe", recipe] for way in ways for recipe in ("fast", "paper")]
     commands += [["train", *words, "--start-from", "sst"]]

@@ -5,12 +5,12 @@ import json
 import sys
 
 import pytest
-from helpers import results, write_tickets
+from helpers import ROOT, results, write_tickets
 
 from app.commands.report import main as report_main
 from app.reporting.compare import backward_transfer, forgetting
 from app.reporting.markup import FORMATS
-from app.reporting.tables import count_parameters, growth
+from app.reporting.tables import growth
 from app.store.results import finished_results
 
 
@@ -78,7 +78,7 @@ def test_seeds_are_pooled_and_nothing_else_is(teach, tables, tmp_path):
     assert other_rate["Run"].endswith("; sst lr 0.25") and " to " in other_rate["sst"]
 
 
-def test_times_orders_and_parameters(teach, study, tables, tmp_path):
+def test_times_orders_and_parameters(teach, study, tables, model, tmp_path):
     def with_times(record):
         record["times"] = {"sst": {"train_seconds": 100}, "woz": {"train_seconds": 300, "replay_seconds": 50}}
 
@@ -89,10 +89,18 @@ def test_times_orders_and_parameters(teach, study, tables, tmp_path):
     assert (first["Order"], second["Order"]) == ("sst, srl, woz", "srl, woz, sst")
     assert first["Digests of the adapters"] == second["Digests of the adapters"]
     assert [row["Mean"] for row in found[3][3:]] == ["82.46", "81.69"]
-    assert found[5][0]["Increase"] == f"{2 * 768 * 10 + 10 + 2 * 768:,}"
-    assert count_parameters((256, 384))[-1] == (136_265_472, 124_442_880)
-    assert growth(finished_results(timed)) == [124_442_880] * 2
-    assert growth(finished_results(tmp_path / "a")) == [124_442_880 + n * 12 * 16_906 for n in (1, 2, 3)]
+    assert found[5][0]["Increase"] == f"{2 * 32 * 10 + 10 + 2 * 32:,}"
+    backbone = sum(weight.numel() for weight in model.parameters())
+    assert growth(finished_results(timed)) == [backbone] * 2
+    assert growth(finished_results(tmp_path / "a")) == [backbone + n * 2 * 714 for n in (1, 2, 3)]
+
+
+def test_table_5_counts_the_stored_weights_and_not_todays_code(teach, tables, monkeypatch):
+    before = tables(run := teach("sst"))[5]
+    monkeypatch.setattr("adapter.Adapter.__init__", None)
+    assert tables(run)[5] == before
+    older = tables(ROOT / "results/adapters-limit500.json")[5]
+    assert [row["Adapters"] for row in older[:3]] == ["8,073,088", "96,877,056", "136,265,472"]
 
 
 def test_a_stream_of_a_users_own_leads_with_its_stages_and_keeps_its_names_in_every_format(

@@ -1,14 +1,15 @@
 """Files as people save them: every row and column is accounted for, and a refusal's advice works."""
 
+import csv
 import json
-import re
 from pathlib import Path
 
 import pytest
 
 from app.tasks.columns import parse_columns, read_entries
-from app.tasks.own import OwnSource
-from data import Example
+from app.tasks.own_files import OwnFiles
+from app.tasks.own_task import OwnTask
+from data import Example, Task, detokenize, form_of
 from evaluate import grade
 from plumbing.errors import UserError
 
@@ -38,9 +39,9 @@ def read(tmp_path, monkeypatch, capsys):
         files = {split: split for split, text in {"train": content, "test": test}.items() if text}
         for split in files:
             Path(split).write_text(content if split == "train" else test, encoding="utf-8")
-        source = OwnSource(files, parse_columns(columns) if columns else {})
+        source = OwnTask(OwnFiles(files, parse_columns(columns) if columns else {}))
         source.check("mine", "train", "test")
-        return [(row.context, *row.answers) for row in source.training_file], capsys.readouterr().err, source
+        return [(row.context, *row.answers) for row in source.data.training_file], capsys.readouterr().err, source
 
     return run
 
@@ -50,6 +51,13 @@ READ = {  # the file, its --columns, and the warning that it must give, if any
     "prompt": (lines(lambda t, a: {"prompt": t, "completion": f" {a}"}), "", None),
     "labels": (lines(lambda t, a: {"text": t, "labels": [a]}), "", None),
     "chat": (lines(lambda t, a: {"messages": [turn("user", [{"text": t}]), turn("assistant", a)]}), "", None),
+    "a chat under any key": (lines(lambda t, a: {"dialog": [turn("user", t), turn("assistant", a)]}), "", None),
+    "turns under usual names": (
+        lines(lambda t, a: {"output": [turn("assistant", a)], "input": [turn("user", t)]}),
+        "",
+        None,
+    ),
+    "turns and a plain answer": (lines(lambda t, a: {"prompt": [turn("user", t)], "completion": a}), "", None),
     "sharegpt": (
         lines(lambda t, a: {"conversations": [{"from": "human", "value": t}, {"from": "gpt", "value": a}]}),
         "",
@@ -99,9 +107,16 @@ MENDED = CSV.replace("the ivy is dry", '"""the ivy is dry"').replace("the moss i
 INSTRUCTIONS = lines(lambda t, a: {"instruction": "Care?", "context": t, "response": a, "category": "tips"})
 REPEATS = lines(lambda t, a: {"question": t, "answer": a, "text": f"Q: {t} A: {a}"})
 NESTED = lines(lambda t, a: {"data": {"text": t}, "marks": [{"tag": a}]})
+VERDICTS = lines(lambda t, a: {"text": t, "accept": [a], "answer": "accept"})
+ENDINGS = lines(
+    lambda t, a: {"prompt": [turn("user", t)], "chosen": [turn("assistant", a)], "rejected": [turn("assistant", "no")]}
+)
 OTHER_NAMES = "remark,care\n" + BODY
 REFUSED = {  # the file, its --columns, words of the refusal, and the file and --columns that follow its advice
     "one-hot": (lines(lambda t, a: {"text": t, "label": [a == "feed", a != "feed"]}), "", "list of numbers", CSV, ""),
+    "a printed list": (CSV.replace(",water", ",['water']").replace(",feed", ",['feed']"), "", "printed list", CSV, ""),
+    "one constant": (VERDICTS, "", "every row has 'accept'", VERDICTS, "answer=accept"),
+    "two endings": (ENDINGS, "", "are each a chat", ENDINGS, "context=prompt,answer=chosen"),
     "category or response": (
         INSTRUCTIONS,
         "",
@@ -190,9 +205,32 @@ def test_it_is_refused_and_following_the_advice_reads_it_whole(read, name):
     assert [(text.strip('"'), label) for text, label in read(*advised)[0]] == ROWS
 
 
-def test_a_text_of_two_lines_that_could_be_two_rows_is_read_with_a_warning(read):
-    rows, said, _ = read(CSV + '"Hello, Ann\nit wilts",water\n')
-    assert rows[-1] == ("Hello, Ann\nit wilts", "water") and "may hide another row (first: line 14)" in said
+@pytest.mark.parametrize("cell", ["Hello, Ann\nit wilts", "It cost 1,000\nand wilts", "Hi, you\nit wilts\nBye, Al"])
+def test_line_breaks_in_an_ordinary_cell_get_no_warning(read, cell):
+    rows, said, _ = read(CSV + f'"{cell}",water\n')
+    assert rows[-1] == (cell, "water") and "warning" not in said
+
+
+def test_two_lines_that_could_be_two_rows_of_open_answers_get_a_warning(read):
+    said = read("input,output\n" + BODY + '"one,first\ntwo",second\n')[1]
+    assert "may hide another row (first: line 14)" in said
+
+
+def test_spellings_that_are_merged_are_named(read):
+    said = read("text,label\n" + "".join(f"t{n},{a}\n" for n, a in enumerate(["250", "250.00", "7"] * 4)))[1]
+    assert "merged: '250' and '250.00'" in said
+
+
+def test_earlier_turns_are_part_of_the_context(read):
+    for history in ([["hi", "yes?"]], [turn("user", "hi"), turn("assistant", "yes?")]):
+        rows = read(lines(lambda t, a, history=history: {"instruction": t, "output": a, "history": history}))[0]
+        assert rows == [(f"hi\nyes?\n{text}", label) for text, label in ROWS]
+
+
+def test_reading_leaves_the_hosts_csv_limit(read):
+    before = csv.field_size_limit(12345)
+    read(CSV)
+    assert csv.field_size_limit(before) == 12345
 
 
 def test_an_answer_may_be_a_span_of_its_context(read):
@@ -203,7 +241,7 @@ def test_an_answer_may_be_a_span_of_its_context(read):
 def test_a_chats_system_turn_is_its_question_and_its_history_its_context(read):
     chat = [turn("system", "Care?"), turn("user", "hi"), turn("assistant", "yes?")]
     _, said, source = read(lines(lambda t, a: {"messages": [*chat, turn("user", t), turn("assistant", a)]}))
-    assert source.training_file[0] == Example("hi\nyes?\nthe fern is dry", "Care?", ("water",))
+    assert source.data.training_file[0] == Example("hi\nyes?\nthe fern is dry", "Care?", ("water",))
     assert "12 with several turns" in said
 
 
@@ -216,7 +254,9 @@ def test_a_chats_system_turn_is_its_question_and_its_history_its_context(read):
     ],
 )
 def test_the_test_files_labels_are_spelt_as_the_training_files(read, taught, given, scored):
-    train, test = ("text,label\n" + "".join(f"t{n},{a}\n" for n, a in enumerate(some)) for some in (taught * 5, given))
+    train, test = (
+        "text,label\n" + "".join(f"t{len(some)} {n},{a}\n" for n, a in enumerate(some)) for some in (taught * 5, given)
+    )
     assert [row.answers[0] for row in read(train, test=test)[2].splits["test"]] == scored
 
 
@@ -288,35 +328,47 @@ def test_stray_quotes_in_one_column_of_inputs_are_refused(tmp_path):
         inputs(tmp_path, 'text\n"dry\nwet\n5"\npale\n')
 
 
-def outcome(path, case):
+def outcome(path, case, model):
     """What expected.json describes, as the product finds it."""
     columns = parse_columns(case["flags"][1]) if "flags" in case else {}
     if case.get("command") == "ask":
         entries = read_entries(path, columns, with_answers=False)[1]
-        return {"examples": len(entries), "first": {"context": entries[0].context, "answer": None}, "labels": None}, ""
+        return {"examples": len(entries), "first": {"context": entries[0].context, "answer": None}, "labels": None}
     files = {"train": str(path)} | ({"test": str(path.with_name(case["test_file"]))} if "test_file" in case else {})
-    source = OwnSource(files, columns)
-    grading, first, test = source.grading("mine"), source.training_file[0], source.splits["test"]
+    source = OwnTask(OwnFiles(files, columns))
+    source.check("mine", "train", "test")
+    grading, first, test = source.grading("mine"), source.data.training_file[0], source.data.splits["test"]
+    prompt = detokenize(model, form_of(model, Task("mine", [first])).encode(model, first).prompt[:-1])
+    taught = {" ".join(row.context.lower().split()) for row in source.splits["train"]}
+    held_out = [" ".join(row.context.lower().split()) for split in ("dev", "test") for row in source.data.splits[split]]
+    alone = {
+        "taught_labels": sorted({row.answers[0] for row in source.splits["train"]}),
+        "leaked": len(taught & {*held_out}),
+    }
+    parts = {"context": first.context, "question": first.question, "answer": first.answers[0]}
     marks = case.get("main_metric_marks", [])
     return {
-        "examples": len(source.training_file),
-        "first": {"context": first.context, "answer": first.answers[0]},
+        "examples": len(source.data.training_file),
+        "first": {key: parts[key] for key in case.get("first", ())},
         "labels": sorted(grading.labels) or None,
         "test_examples": len(test),
-        "test_labels": sorted({row.answers[0] for row in test}),
+        "test_labels": sorted({answer for row in test for answer in row.answers}),
         "main_metric_marks": [[p, a, grade([Example("", "", (a,))], [p])[0][grading.metrics[0]]] for p, a, _ in marks],
-    }, " ".join([*source.warnings, *source.misfits("test")])
+        "prompt_keeps": case.get("prompt_keeps", "") in prompt and case.get("prompt_keeps"),
+        "alone": {key: alone[key] for key in case.get("alone", ())},
+    }
 
 
-def test_each_saved_file_has_its_right_outcome(real_cases):
+def test_each_saved_file_has_its_right_outcome(real_cases, model, capsys):
     cases = json.loads((real_cases / "saved/expected.json").read_bytes())
     assert cases
     for name, case in cases.items():
         try:
-            found, said = outcome(path := real_cases / "saved" / name, case)
+            found = outcome(path := real_cases / "saved" / name, case, model)
         except UserError as error:
-            word = case.get("refusal") or case.get("or_refusal") or case["warning_or_refusal"]
-            assert word in re.sub(re.escape(str(path)), "", str(error)), name
+            word = case.get("refusal") or case.get("or_refusal") or case.get("warning_or_refusal")
+            assert word and word in str(error).replace(str(path), ""), name
         else:
-            assert "refusal" not in case and case.get("warning_or_refusal", "") in said, name
+            assert "refusal" not in case and case.get("warning_or_refusal", "") in capsys.readouterr().err, name
             assert {key: found[key] for key in found if key in case} == {k: case[k] for k in found if k in case}, name
+        capsys.readouterr()

@@ -4,8 +4,9 @@ import signal
 
 import pytest
 import torch
-from helpers import on_call, results, stored_bytes
+from helpers import on_call, results, stored_bytes, write_tickets
 
+import api
 import train
 from app.store.weights import weights_of
 from plumbing.tensors import read_tensors, tensor_digest
@@ -37,3 +38,13 @@ def test_a_start_that_cannot_be_had_is_refused_before_any_training(teach, refuse
         teach(*command)
     assert 'start_from "srl" (now null)' in refused(teach, *command[:-2])
     assert stored_bytes(teach(*command)) == stored_bytes(teach("srl woz", *command[1:], out="whole"))
+
+
+def test_a_task_goes_on_from_its_own_adapters_with_more_data_and_a_new_label(teach, tmp_path):
+    before = weights(run := teach(str(path := write_tickets(tmp_path / "a.csv")), "--limit", 99), "a")
+    with path.open("a", encoding="utf-8") as file:
+        file.writelines(f"{number} ++++,new\n" for number in range(9))
+    teach("a", "--limit", 99, "--redo", "a", "--start-from", "a", "--lr", 1e-12)
+    torch.testing.assert_close(weights(run, "a"), before)
+    assert results(run)["settings"]["a"]["start_from"] == "a" and before["after_mlp.1.up.weight"].any()
+    assert api.answer(api.load_run(run, device="cpu"), ["77 ++++"])[0].prediction == "new"

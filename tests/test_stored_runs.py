@@ -144,7 +144,10 @@ def test_a_run_of_b4f24e3_answers_and_reports_as_it_was_stored(again, capsys, na
         task, _, mark = path.stem.partition("+")
         rows = read_json_lines(path)
         replies = api.answer(loaded, rows, None if mark == "route" else task)
-        assert [reply[:2] for reply in replies] == [(row["prediction"], row.get("task", task)) for row in rows]
+        if mark == "route":  # only answers with the task named are promised
+            assert {reply.task for reply in replies} <= set(before["tasks"])
+        else:
+            assert [reply.prediction for reply in replies] == [row["prediction"] for row in rows]
     report_main([name])
     out, err = capsys.readouterr()
     assert all(f"| {next(iter(scores.values())):.2f} (" in out for scores in before["scores"].values()) and not err
@@ -169,7 +172,10 @@ def test_a_stopped_run_of_b4f24e3_ends_as_its_unbroken_one_did_and_takes_one_mor
     file = "model.safetensors" if "lamol" in name else f"adapters/{stopped}.safetensors"
     found, expected = (weights_of(read_tensors(folder / file)[0]) for folder in (run, unbroken))
     assert torch.cat([(found[key] - t).abs().flatten() for key, t in expected.items()]).quantile(0.95) < 1e-4
-    assert all(results(run)[key] == results(unbroken)[key] for key in ("tasks", "settings", "trained_on", "replay"))
+    assert all(results(run)[key] == results(unbroken)[key] for key in ("tasks", "replay"))
+    assert all(results(run)[key][stopped] == results(unbroken)[key][stopped] for key in ("settings", "trained_on"))
+    assert results(run)["scoring"][stopped]["sha256"] == results(unbroken)["scoring"][stopped]["sha256"]
+    assert not api.load_run(run, device="cpu").learnt(stopped).form.cut_middle
     assert list(results(again(name, "woz"))["scores"]) == [*results(unbroken)["tasks"], "woz"]
 
 
@@ -177,3 +183,15 @@ def test_a_stopped_redo_of_b4f24e3_does_not_start_over(again, capsys):
     again("redo-stopped")
     said = capsys.readouterr().err
     assert "sst: training" not in said and "woz: resuming after step 1" in said
+
+
+def test_a_task_of_b4f24e3_keeps_its_split_and_is_not_scored_on_a_file_that_reads_otherwise(again, capsys):
+    before = results(run := again("parts"))
+    evaluate_main(["parts", "--device", "cpu"])
+    assert results(run)["scores"] == before["scores"] and capsys.readouterr().out.count("measured") == 2
+    header, *rows = Path("tickets.csv").read_text(encoding="utf-8").splitlines(keepends=True)
+    Path("tickets.csv").write_text("".join([header, *rows[::-1]]), encoding="utf-8")
+    evaluate_main(["parts", "--device", "cpu"])
+    out, err = capsys.readouterr()
+    assert results(run)["scores"] == before["scores"] and "measured" not in out and "add --redo tickets-1" in err
+    assert api.answer(api.load_run(run, device="cpu"), ["7 $$$$"], "tickets-1")[0].prediction

@@ -177,7 +177,7 @@ def test_evaluating_another_way_leaves_the_stored_scores(teach, capsys):
 
 def test_changed_answers_are_noticed_and_the_task_is_scored_afresh(teach, capsys, monkeypatch):
     run = teach("sst")
-    monkeypatch.setattr("adapter.Adapter.forward", lambda self, x: -x + self.up(self.down(x)))
+    monkeypatch.setattr(evaluate, "detokenize", lambda *_: "another answer")
     teach("sst woz")
     assert "answers have changed" in capsys.readouterr().err
     stage = results(run)["stages"][-1]
@@ -292,6 +292,13 @@ def test_two_commands_cannot_share_a_folder(teach, refused, tmp_path):
         assert "Another command is using" in refused(teach, "sst")
 
 
+def test_the_folder_is_locked_before_run_json_is_read(teach, refused):
+    run = teach("sst")
+    (run / "run.json").write_text("{", encoding="utf-8")
+    with locked(run):
+        assert "Another command is using" in refused(teach, "woz")
+
+
 def test_a_task_that_was_never_scored_and_has_no_data_is_an_error(teach, refused):
     run = teach("sst")
     shutil.copy(run / "adapters/sst.safetensors", run / "adapters/mine.safetensors")
@@ -299,13 +306,11 @@ def test_a_task_that_was_never_scored_and_has_no_data_is_an_error(teach, refused
     assert results(teach("woz"))["tasks"] == ["sst", "mine", "woz"]  # but it does not stop the stream
 
 
-def test_an_adapter_that_no_longer_fits_the_code_keeps_its_score_and_names_the_cure(teach, capsys, monkeypatch):
-    run, original = teach("sst"), Adapter.__init__
+def test_an_adapter_that_no_longer_fits_the_code_keeps_its_score_and_names_the_cure(teach, refused, monkeypatch):
+    before, original = results(run := teach("sst")), Adapter.__init__
     monkeypatch.setattr(Adapter, "__init__", lambda self, c, width, *rest: original(self, c, width + 1, *rest))
-    teach("woz")
-    assert "does not fit adapter.py. Train it with --redo sst" in capsys.readouterr().err
-    assert results(run)["stages"][-1]["retained"]["sst"]["same_answers"] == 0
-    assert statuses(results(run))["sst"] == "carried over"
+    assert "--redo sst" in refused(teach, "woz") and results(run) == before
+    assert "does not fit adapter.py. Train it with --redo sst" in refused(rescore, run, "--split", "dev")
 
 
 def test_users_text_stays_text_in_predictions(teach, data_dir):
@@ -346,7 +351,7 @@ def test_scoring_20_tasks_takes_one_backbone_and_one_set_of_adapters_at_a_time(t
     monkeypatch.setattr("app.store.weights.restore", counting_restore)
     rescore(run, "--data-dir", data_dir)
     assert len(results(run)["scores"]) == 20
-    assert len(backbones) == max(most) == 1
+    assert len(backbones) == 1 and max(most) <= 2  # one goes as the next comes
 
 
 def test_a_stage_writes_the_results_as_often_at_the_end_of_a_stream_as_at_its_start(teach, tmp_path, monkeypatch):

@@ -83,10 +83,22 @@ def test_no_damage_to_a_file_gives_anything_but_examples_or_a_refusal(read):
     assert outcomes == {list, BadFile}
 
 
-@pytest.mark.parametrize("raw", [b"caf\xe9", b"\xc3\xa9 \xe9"], ids=["windows", "damaged utf-8"])
-def test_a_file_that_is_read_as_windows_1252_is_said_to_be(read, capsys, raw):
-    assert read(b"text,label\n" + raw + b",a") == [(raw.decode("cp1252"), "a")]
+@pytest.mark.parametrize("text", ["café", "Die Größe „paßt“ nicht", "Não recebi a devolução"])
+def test_a_file_that_is_read_as_windows_1252_is_said_to_be(read, capsys, text):
+    assert read(f"text,label\n{text},a".encode("cp1252")) == [(text, "a")]
     assert "file.dat is not valid UTF-8, so it was read as Windows-1252" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("n_plain", [1, 5000])
+@pytest.mark.parametrize(
+    "raw",
+    ["a £5 café or ".encode() + b"caf\xe9", "台灯用了三天就坏了".encode("gb18030"), "Лампа не горит".encode("cp1251")],
+    ids=["a stray byte", "gb18030", "cp1251"],
+)
+def test_what_windows_1252_would_garble_is_refused_by_its_line(read, raw, n_plain):
+    plain = b"a plain row,a\n" * n_plain
+    with pytest.raises(BadFile, match=f"line {n_plain + 2}: this is not"):
+        read(b"text,label\n" + plain + raw + b",b\n" + plain)
 
 
 def test_valid_utf_8_is_never_taken_for_anything_else(tmp_path, capsys):
@@ -126,12 +138,12 @@ def test_squad_in_its_three_shapes(read):
     ]  # fmt: skip
     paragraph, expected = (
         {"context": "Ann ran.", "qas": qas},
-        [("Ann ran.", "Who?", "Ann", "she"), ("Ann ran.", "Why?")],
+        [("Ann ran.", "Who?", "Ann", "she"), ("Ann ran.", "Why?", "unanswerable")],
     )
     assert read(json.dumps({"version": "v2.0", "data": [{"title": "T", "paragraphs": [paragraph]}]})) == expected
     assert read(json.dumps({"data": [{"paragraphs": [paragraph]}]})) == read(json.dumps(paragraph)) == expected
     flat = {"context": "Ann ran.", "question": "Who?", "answers": {"text": ["Ann", "she"], "answer_start": [0, 0]}}
-    assert read(json.dumps(flat)) == expected[:1]
+    assert read(json.dumps([flat, flat | {"question": "Why?", "answers": {"text": []}}])) == expected
 
 
 @pytest.mark.parametrize(

@@ -13,14 +13,16 @@ from typing import Any, BinaryIO, cast
 from app.commands.answering import Reply, as_example, load_run, reply_to
 from app.commands.flags import ask_flags
 from app.reporting.markup import spreadsheet_cell
+from app.store.run import Run
 from app.tasks.columns import Columns, account, read_entries
 from app.tasks.records import MAX_FIELD_CHARACTERS
-from plumbing.console import say, warn
+from plumbing.console import printable, say, warn
 from plumbing.errors import BadFile, UserError
-from plumbing.files import atomic, json_line
+from plumbing.files import atomic, is_private, json_line
 from plumbing.process import command
 
 Replier = Callable[[Sequence[tuple[str, str]]], list[Reply]]  # takes contexts with their questions
+RUN_FILES = ("run.json", "results.json", "**/*.safetensors", "predictions/*", "replay/*", "curves/*")
 DELIMITERS = {".csv": ",", ".tsv": "\t"}
 
 
@@ -29,16 +31,23 @@ def tell_route(reply: Reply) -> None:
         say(f"task: {reply.task}, at a distance of {reply.distance:.1f}")
 
 
-def with_confidence(text: str, reply: Reply) -> str:
-    return text if reply.confidence is None else f"{text}\tconfidence {reply.confidence:.4f}"
+def shown(text: str, reply: Reply, confidence: bool) -> str:
+    """Unless it is asked for, the confidence stays off standard output, which programs read."""
+    if reply.confidence is None:
+        return printable(text)
+    if not confidence:
+        say(f"confidence {reply.confidence:.4f}")
+    return printable(text) + f"\tconfidence {reply.confidence:.4f}" * confidence
 
 
-def answer_one(replier: Replier, context: str) -> None:
+def answer_one(replier: Replier, context: str, confidence: bool) -> None:
     [reply] = replier([(context, "")])
     tell_route(reply)
     if reply.prediction is None:
         raise UserError(f"There is no answer: {reply.reason}.")
-    print(with_confidence(reply.prediction, reply))
+    if reply.is_far:
+        warn("this input is far from every label that was taught, so the answer is a guess")
+    print(shown(reply.prediction, reply, confidence))
 
 
 def waiting_lines() -> Iterator[list[str]]:
@@ -54,7 +63,7 @@ def waiting_lines() -> Iterator[list[str]]:
         yield [rest.removesuffix("\n")]
 
 
-def answer_lines(replier: Replier) -> None:
+def answer_lines(replier: Replier, confidence: bool) -> None:
     """A line out for each line in."""
     if sys.stdin.isatty():
         say("Type a context on each line. Ctrl-D ends, or on Windows Ctrl-Z.")
@@ -68,7 +77,7 @@ def answer_lines(replier: Replier) -> None:
             tell_route(reply)
             if reply.prediction is None and reply.reason != Reply.reason:
                 warn(f"line {number} has no answer: {reply.reason}")
-            print(with_confidence(" ".join((reply.prediction or "").splitlines()), reply))
+            print(shown(" ".join((reply.prediction or "").splitlines()), reply, confidence))
 
 
 def with_reply(fields: dict[str, Any], reply: Reply, confidence: bool) -> dict[str, Any]:
@@ -92,19 +101,28 @@ def as_table(rows: list[dict[str, Any]], delimiter: str) -> bytes:
     return text.getvalue().encode("utf-8-sig", errors="backslashreplace")  # Excel needs the mark to see UTF-8
 
 
-def opened(out: Path | None) -> AbstractContextManager[BinaryIO]:
+def opened(out: Path | None, private: bool) -> AbstractContextManager[BinaryIO]:
     """A file is replaced whole, behind any link. A pipe or a device can only be written to."""
     if out and out.exists() and (not out.is_file() or out.parts[:2] in (("/", "proc"), ("/", "dev"))):
         return out.open("wb")
-    return atomic(out.resolve()) if out else nullcontext(sys.stdout.buffer)
+    return atomic(out.resolve(), private) if out else nullcontext(sys.stdout.buffer)
+
+
+def check_out(run: Run, out: Path, inputs: Path) -> None:
+    if out.exists() and inputs.exists() and out.samefile(inputs):
+        raise UserError(f"--out {out} would replace the inputs. Name another file.")
+    places = [*run.places.own.values(), *run.places.pending.values()]
+    needed = [Path(file) for place in places for file in place.files.values()]
+    needed += [path for task, folder in run.places.folders.items() for path in Path(folder, task).glob("*")]
+    needed += [path for pattern in RUN_FILES for path in run.folder.glob(pattern)]
+    if out.exists() and any(path.exists() and out.samefile(path) for path in needed):
+        raise UserError(f"--out {out} would replace a file that {run.folder} needs. Name another file.")
 
 
 def answer_file(replier: Replier, path: Path, columns: Columns, out: Path | None, confidence: bool) -> None:
     """A result for each row of the file."""
     if not path.is_file():
         raise UserError(f"There is no file {path}. Check the path in --file.")
-    if out and out.exists() and out.samefile(path):
-        raise UserError(f"--out {out} would replace the inputs. Name another file.")
     notes: list[str] = []
     try:
         columns, entries = read_entries(path, columns, with_answers=False, notes=notes)
@@ -113,8 +131,9 @@ def answer_file(replier: Replier, path: Path, columns: Columns, out: Path | None
     say(account(path, columns, entries))
     for note in notes:
         warn(f"{path.name}: {note}")
-    with opened(out) as file:  # first, in case it cannot be written
+    with opened(out, is_private(path)) as file:  # first, in case it cannot be written
         replies = replier([(entry.context, entry.question) for entry in entries])
+        confidence = confidence or any(reply.confidence is not None for reply in replies)
         rows = [with_reply(e.record.fields, reply, confidence) for e, reply in zip(entries, replies, strict=True)]
         delimiter = DELIMITERS.get(out.suffix.lower()) if out else None
         file.write(as_table(rows, delimiter) if delimiter else b"".join(map(json_line, rows)))
@@ -143,9 +162,11 @@ def main(argv: Sequence[str] | None = None) -> None:
             ]
             return reply_to(loaded, asked, options.task, options.top_k or 1, options.seed, options.confidence)
 
+        if options.out and options.file:
+            check_out(loaded.run, options.out, options.file)
         if options.file:
             answer_file(reply, options.file, options.columns, options.out, options.confidence)
         elif options.context is not None:
-            answer_one(reply, options.context)
+            answer_one(reply, options.context, options.confidence)
         else:
-            answer_lines(reply)
+            answer_lines(reply, options.confidence)

@@ -13,13 +13,15 @@ from app.commands.stream import Stream, learn_tasks
 from app.commands.summary import print_ending
 from app.store.logs import read_replay, replay_path, save_replay
 from app.store.record import ReplayCount
+from data import Task
 from evaluate import Learnt
 from lamol import PAPER, Earlier, LamolRecipe, Replayed, all_at_once, fast_recipe, lifelong
 from plumbing.process import command
 
 
-def choose_recipe(options: TrainOptions, task: str, n_examples: int) -> LamolRecipe:
-    recipe = PAPER if options.recipe == "paper" else fast_recipe(task, n_examples, options.method != "multitask")
+def choose_recipe(options: TrainOptions, task: Task, n_examples: int) -> LamolRecipe:
+    is_alone = options.method != "multitask"
+    recipe = PAPER if options.recipe == "paper" else fast_recipe(task.name, n_examples, is_alone)
     return options.overrides.apply(recipe if options.method == "lamol" else replace(recipe, lm_weight=0.0, gamma=0.0))
 
 
@@ -40,7 +42,7 @@ def keep(stream: Stream, task: str, replay: Iterable[Replayed]) -> list[Replayed
             checkpoint.path.unlink(missing_ok=True)
         started = time.monotonic()
         with decoding_progress(run.model, wanted):
-            save_replay(replay_path(run.folder, task), replay)
+            save_replay(replay_path(run.folder, task), any(map(run.is_private, run.records)), replay)
         run.places.replay_seconds[task] = round(time.monotonic() - started, 1)
         run.places.save()
     kept = read_replay(replay_path(run.folder, task))

@@ -14,7 +14,7 @@ N_WEAKEST = 3  # labels to print
 def summarize(
     examples: Sequence[Example], predictions: Sequence[str], metrics: Sequence[str], labels: Sequence[str] = ()
 ) -> tuple[dict[str, float], dict[str, list[float]]]:
-    """Each metric in percent, with a 95% bootstrap interval that draws related examples together."""
+    """Each metric in percent, with a 95% interval. The bootstrap draws related examples together."""
     marks = np.array([[m == "macro_f1" or mark[m] for m in metrics] for mark in grade(examples, predictions)], float)
 
     def measure(rows: list[int]) -> np.ndarray:
@@ -27,8 +27,22 @@ def summarize(
     groups, rng = units(examples), np.random.default_rng(0)
     draws = ([i for unit in rng.integers(len(groups), size=len(groups)) for i in groups[unit]] for _ in range(1000))
     bounds = np.percentile([measure(rows) for rows in draws], [2.5, 97.5], axis=0)
-    percents = dict(zip(metrics, measure(list(range(len(examples)))).round(4).tolist(), strict=True))
-    return percents, dict(zip(metrics, bounds.T.round(2).tolist(), strict=True))
+    percents, intervals = {}, {}
+    for metric, score, drawn in zip(metrics, measure(list(range(len(examples)))), bounds.T, strict=True):
+        has_few = (
+            len(groups) * score * (100 - score) < 10 * 100**2
+        )  # of either outcome, so that the draws hardly differ
+        percents[metric] = float(score.round(4))
+        intervals[metric] = (wilson(score / 100, len(groups)) if has_few else drawn).round(2).tolist()
+    return percents, intervals
+
+
+def wilson(share: float, n: int) -> np.ndarray:
+    """The true shares, in percent, from which `share` of `n` is within 1.96 standard deviations (Wilson 1927)."""
+    k = 1.96**2 / n
+    return 100 * ((share + k / 2 + np.array([-1, 1]) * np.sqrt(k * share * (1 - share) + k**2 / 4)) / (1 + k)).clip(
+        0, 1
+    )
 
 
 def percent(marks: Iterable[bool]) -> float:

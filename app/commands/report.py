@@ -9,6 +9,7 @@ from app.reporting.plots import draw
 from app.reporting.tables import TABLES, growth, routed_groups
 from app.store.curves import curve_path, read_curve
 from app.store.results import Results, finished_results
+from plumbing.console import printable
 from plumbing.process import command
 
 
@@ -24,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         groups = group_runs([finished_results(path) for path in options.runs])
         for title, table in TABLES.items():
             if len(rows := list(table(groups))) > 1:
-                print(FORMATS[options.format](title, rows))
+                print(printable(FORMATS[options.format](title, rows)))
         if options.plots:
             routed = {name: list(map(routed_curve, group)) for name, group in routed_groups(groups).items()}
             matrices = {name: [score_matrix(run) for run in group] for name, group in groups.items()}

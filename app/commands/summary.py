@@ -9,7 +9,7 @@ from app.store.results import Results
 from app.store.run import Run
 from app.store.scores import CARRIED_OVER, Score
 from app.tasks.builtin import CORPORA
-from plumbing.console import clock
+from plumbing.console import clock, printable
 
 
 def majority(score: Score) -> list[str]:
@@ -46,7 +46,7 @@ def router_alone(scores: list[Score]) -> str:
     return f" The router alone finds the right label for {mean(known):.2f}%." if len(known) == len(scores) else ""
 
 
-def score_table(results: Results, measured: Collection[str], remarks: Mapping[str, str]) -> str:
+def score_table(results: Results, measured: Collection[str], remarks: Mapping[str, list[str]]) -> str:
     """`measured` are the tasks that this command has scored, and `remarks` what else a reader has to know of each."""
     rows = [["task", "metric", "score", "95% interval", "paper", "training", ""]]
     notes: dict[str, list[str]] = {}  # note -> the tasks that it is about
@@ -63,9 +63,14 @@ def score_table(results: Results, measured: Collection[str], remarks: Mapping[st
         for index, (metric, percent) in enumerate(score.percents.items()):
             interval = "{:.1f} to {:.1f}".format(*score.intervals[metric])
             rows.append(["" if index else task, metric, f"{percent:.2f}", interval, *([""] * 3 if index else tail)])
+        if score.adapters_alone is not None:
+            alone = {"adapters alone, em": score.adapters_alone, "router alone, em": score.router_alone}
+            rows += [["", name, f"{percent:.2f}", "", "", "", ""] for name, percent in alone.items()]
         ours.append(score.main)
+        if score.left_out:
+            reasons.append(f"{score.left_out:,} {score.way.split} inputs were left out, since they are also in train")
         reasons += [f"answers drawn with top-k {score.way.top_k}"] if score.way.top_k > 1 else []
-        for note in reasons + majority(score) + ([remarks[task]] if task in remarks else []):
+        for note in reasons + majority(score) + remarks.get(task, []):
             notes.setdefault(note, []).append(task)
     if len(ours) > 1:
         paper_mean = f"{mean(papers):.2f}" if len(papers) == len(ours) else ""
@@ -78,8 +83,8 @@ def print_ending(run: Run) -> None:
     print(score_table(run.results, run.measured, run.remarks))
     if run.results.routed.scores:
         print(f"In the table, each example's task is named. {routed_line(run.results)}")
-    print(f"The run is in {run.folder}")
+    print(printable(f"The run is in {run.folder}"))
     last = run.results.tasks[-1]
     given = ["--context", "TEXT"] + ["--question", "TEXT"] * run.records[last].needs_question
-    print(f"Next, ask it: {command_line('ask', run.folder, '--task', last, *given)}")
-    print(f"Or score every task afresh: {command_line('evaluate', run.folder)}")
+    print(printable(f"Next, ask it: {command_line('ask', run.folder, '--task', last, *given)}"))
+    print(printable(f"Or score every task afresh: {command_line('evaluate', run.folder)}"))

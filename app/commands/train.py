@@ -8,6 +8,7 @@ from app.commands.options import TrainOptions
 from app.commands.stream import Stream, learn_tasks
 from app.commands.summary import print_ending
 from app.store.record import TaskRecord
+from data import Task
 from evaluate import Learnt
 from plumbing.console import listed, warn
 from plumbing.errors import UserError
@@ -15,8 +16,8 @@ from plumbing.process import command
 from train import PAPER, AdapterRecipe, fast_recipe, lifelong
 
 
-def choose_recipe(options: TrainOptions, task: str, n_examples: int) -> AdapterRecipe:
-    return options.overrides.apply(PAPER if options.recipe == "paper" else fast_recipe(task, n_examples))
+def choose_recipe(options: TrainOptions, task: Task, n_examples: int) -> AdapterRecipe:
+    return options.overrides.apply(PAPER if options.recipe == "paper" else fast_recipe(task))
 
 
 def tell_what_changes(old: TaskRecord, new: TaskRecord) -> None:
@@ -33,10 +34,10 @@ def check_start(stream: Stream, start: str) -> None:
     """The adapters to copy have to be there by the time that they are needed, and have the same shape."""
     known = dict(stream.run.records)
     for task, plan in stream.plans.items():
-        if task != start and start not in known:
+        if plan.record.settings.start_from and start not in known:
             raise UserError(f"{stream.run.folder} will not know {start!r} before {task}. Put it first in --tasks.")
+        theirs = known.get(start, plan.record).settings
         known[task] = plan.record
-        theirs = known[start].settings
         if theirs.shape and theirs.shape != plan.record.settings.shape:
             flags = "--recipe {} --widths {} {}".format(theirs.recipe_name, *theirs.shape[0])
             raise UserError(f"{task} cannot start from {start}, whose adapters have another shape. Give {flags}.")

@@ -19,7 +19,8 @@ LATEX = {sign: f"\\{sign}" for sign in "&%$#_{}"} | {
 def spreadsheet_cell(value: Any) -> str:
     if not isinstance(value, str):
         return "" if value is None else json.dumps(value, ensure_ascii=False)
-    return "'" + value if value.lstrip().startswith(("=", "+", "-", "@")) else value  # or it would run as a formula
+    is_formula = value.lstrip().startswith(("=", "+", "-", "@")) and not re.fullmatch(r"[-+]\d+([.,]\d+)?", value)
+    return "'" + value if is_formula else value
 
 
 def markdown(rows: Iterable[list[str]]) -> str:
@@ -34,8 +35,7 @@ def as_markdown(title: str, rows: Rows) -> str:
 
 def as_csv(title: str, rows: Rows) -> str:
     def plain(cell: str) -> str:
-        is_number = re.fullmatch(r"-[\d.]+", cell)  # which has to stay one, though it starts like a formula
-        return cell if is_number else spreadsheet_cell(re.sub("[*`]", "", cell))
+        return spreadsheet_cell(re.sub("[*`]", "", cell))
 
     csv.writer(text := io.StringIO(), lineterminator="\n").writerows([[title], *(map(plain, row) for row in rows)])
     return text.getvalue()

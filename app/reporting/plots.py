@@ -58,7 +58,7 @@ def draw_growth(figure: Any, totals: dict[str, list[int]]) -> None:
     for index, (name, counts) in enumerate(totals.items()):
         panel.plot(range(1, len(counts) + 1), [count / 1e6 for count in counts], **style(index, name))
     panel.set(xlabel="tasks learnt", xticks=range(1, max(map(len, totals.values())) + 1))
-    panel.set(ylabel="millions of parameters", title="With GPT-2 small", ylim=(0, 1.1 * panel.get_ylim()[1]))
+    panel.set(ylabel="millions of parameters", ylim=(0, 1.1 * panel.get_ylim()[1]))
 
 
 def draw_routed(figure: Any, curves: Curves) -> None:

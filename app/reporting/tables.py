@@ -1,13 +1,10 @@
 """The report's tables, with the paper's figures where it has any."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import accumulate
 from statistics import mean, stdev
 
-import tiktoken
-import torch
-from torch import nn
-
-from adapter import Adapters
 from app.reporting.compare import (
     Group,
     backward_transfer,
@@ -18,15 +15,16 @@ from app.reporting.compare import (
     routed_curve,
     score_matrix,
 )
+from app.store.record import Size
 from app.store.results import Results
 from app.tasks.builtin import CORPORA
-from gpt2 import GPT2, Config
 
 PAPER_TASKS = ["sst", "srl", "woz"]
 PAPER_SIZES = {"sst": (6920, 1821), "srl": (6414, 2201), "woz": (2536, 1646)}  # Table 1
 PAPER_TIMES = {"adapters": (2650, 12), "lamol": (2919, 5)}  # Table 2: seconds, and epochs
 PAPER_ORDERS = {"srl, sst, woz": (90.6, 67.3, 88.3), "srl, woz, sst": (90.8, 67.7, 88.1)}  # Table 4
 PAPER_PARAMETERS = [(8_072_320, 7_087_104), (96_867_840, 85_045_248), (136_254_720, 124_432_128)]  # Table 5
+GPT2_SMALL = Size(n_layer=12, in_blocks=85_054_464, in_all=124_442_880)
 
 
 def spread(values: Sequence[float | None], digits: int = 2) -> str:
@@ -160,38 +158,37 @@ def order_table(groups: dict[str, Group]) -> Iterator[list[str]]:
         yield ["*the paper's adapters*", order, *map(str, scores), *[""] * (len(columns) - len(scores)), ""]
 
 
-def count_parameters(widths: tuple[int, int]) -> list[tuple[int, int]]:
-    """GPT-2 small with and without one task's adapters: in one block, in all blocks, and in all."""
-
-    def count(module: nn.Module) -> int:
-        return sum(weight.numel() for weight in module.parameters())
-
-    unused = tiktoken.Encoding("unused", pat_str=".", mergeable_ranks={b" ": 0}, special_tokens={"<|endoftext|>": 1})
-    with torch.device("meta"):  # shapes only
-        model = GPT2(Config(), unused)
-        added = count(Adapters(model, widths, normalize=False))
-    parts = [(model.h[0], added // len(model.h)), (model.h, added), (model, added)]
-    return [(count(part) + more, count(part)) for part, more in parts]
+def size_of(run: Results, task: str) -> tuple[str, Size]:
+    """What was counted when the weights were stored. Older results are taken for GPT-2 small with bottlenecks."""
+    entry = run.entries[task]
+    widths = entry.settings.shape[0] if entry.settings.shape else ()
+    name = "widths {} and {}".format(*widths) if widths else ""
+    if entry.size:
+        return name + f", on {run.backbone}" * (run.backbone != "gpt2"), entry.size
+    return name, replace(GPT2_SMALL, added=12 * sum(2 * 768 * width + width + 768 for width in widths))
 
 
 def parameter_table(groups: dict[str, Group]) -> Iterator[list[str]]:
-    yield ["GPT-2 small", "Adapters", "LAMOL", "Increase", "Increase %"]
-    shapes = [entry.settings.shape for group in groups.values() for entry in group[0].entries.values()]
-    widths = dict.fromkeys(shape[0] for shape in shapes if shape)
-    sources = {"widths {} and {}".format(*pair): count_parameters(pair) for pair in widths}
-    for source, rows in (sources | {"*the paper's*": PAPER_PARAMETERS}).items():
-        for part, (more, plain) in zip(("1 layer", "12 layers", "Total"), rows, strict=True):
+    yield ["Part", "Adapters", "LAMOL", "Increase", "Increase %"]
+    sizes = dict.fromkeys(size_of(group[0], task) for group in groups.values() for task in group[0].tasks)
+    sources = [(name, size.n_layer, parts_of(size)) for name, size in sizes if size.added]
+    for source, n_layer, rows in [*sources, ("*the paper's*", 12, PAPER_PARAMETERS)]:
+        for part, (more, plain) in zip(("1 layer", f"{n_layer} layers", "Total"), rows, strict=True):
             counts = [f"{number:,}" for number in (more, plain, more - plain)]
             yield [f"{part}, {source}", *counts, f"{100 * (more - plain) / plain:.2f}"]
 
 
+def parts_of(size: Size) -> list[tuple[int, int]]:
+    """With and without one task's adapters: in one block, in all blocks, and in all."""
+    in_blocks = size.in_blocks + size.added, size.in_blocks
+    in_one = in_blocks[0] // size.n_layer, in_blocks[1] // size.n_layer
+    return [in_one, in_blocks, (size.in_all + size.added, size.in_all)]
+
+
 def growth(run: Results) -> list[int]:
-    """The parameters that GPT-2 small needs after each of a run's tasks."""
-    totals = [count_parameters((1, 1))[-1][1]]
-    for entry in run.entries.values():
-        more, plain = count_parameters(shape[0])[-1] if (shape := entry.settings.shape) else (0, 0)
-        totals.append(totals[-1] + more - plain)
-    return totals[1:]
+    """The parameters that the model has after each of a run's tasks."""
+    sizes = [size_of(run, task)[1] for task in run.tasks]
+    return list(accumulate((size.added for size in sizes), initial=sizes[0].in_all))[1:]
 
 
 TABLES = {

@@ -2,14 +2,17 @@
 
 import time
 from collections.abc import Iterator
+from contextlib import nullcontext, suppress
+from dataclasses import asdict
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from app.store.curves import Curve, curve_path
+from app.store.design import same_design
 from app.store.record import Settings, Training
-from app.store.sealed import Json, load_tensors, save_tensors
+from app.store.sealed import Json, build, load_tensors, save_tensors
 from plumbing.console import Progress, say
 from plumbing.errors import Diverged, UserError, with_advice
 from plumbing.process import deferred_stop
@@ -34,12 +37,14 @@ def training_in(stored: Json) -> Training:
     """An input is a digest, or in older files a whole stamp. Those may have just one, and no list."""
     inputs = stored["trained_on"] if isinstance(stored["trained_on"], list) else [stored["trained_on"]]
     digests = tuple(each if isinstance(each, str) else each["sha256"] for each in inputs)
-    return Training(stored["backbone"], Settings.read(stored["settings"]), digests)
+    return build(Training, stored | {"settings": Settings.read(stored["settings"]), "inputs": digests})
 
 
-def stopped_settings(run_folder: Path, task: str) -> Settings | None:
+def stopped_training(run_folder: Path, task: str, redo: bool) -> Training | None:
     path = checkpoint_path(run_folder, task)
-    return training_in(read_checkpoint(path)[1]).settings if path.exists() else None
+    with suppress(UserError) if redo else nullcontext():  # to redo a task is the cure for its file
+        return training_in(read_checkpoint(path)[1]) if path.exists() else None
+    return None
 
 
 class Checkpoint:
@@ -56,6 +61,8 @@ class Checkpoint:
             stored = read_checkpoint(self.path)[1]
             if changed := training_in(stored).differences(self.training):
                 raise self.refusal(changed)
+            if not same_design(stored.get("design"), self.training.design):
+                raise self.refusal("code that computed something else than adapter.py and gpt2.py now do")
         except UserError:
             if not self.redo:
                 raise
@@ -106,7 +113,11 @@ class Checkpoint:
                     saved = time.monotonic()
                     if stopping:
                         break
-        self.curve.save()
+        self.show_curve()
+
+    def show_curve(self) -> None:
+        if not self.redo:  # or the file is that of the weights which are still in use
+            self.curve.save()
 
     def note(self, loss: Tensor, n_tokens: int) -> None:
         self.last_step = loss, n_tokens
@@ -119,12 +130,8 @@ class Checkpoint:
         }
         if not all(tensor.sum().isfinite() for tensor in tensors.values()):  # on a GPU, fit() looks only now and then
             raise Diverged(f"Training diverged: by step {step} it has no finite loss.")
-        self.curve.save()
-        training = self.training
-        what: Json = {
-            "backbone": training.backbone,
-            "settings": training.settings.stored(),
-            "trained_on": training.inputs,
-        }
-        progress = {"step": step, "seconds": self.seconds, "redo": self.redo, "curve": self.curve.rows}
+        self.show_curve()
+        what: Json = asdict(self.training) | {"settings": self.training.settings.stored()}
+        what["trained_on"] = what.pop("inputs")
+        progress = {"step": step, "seconds": self.seconds, "redo": self.redo, "curve": self.curve.numbers()}
         save_tensors(self.path, "checkpoint", tensors, what | progress)

@@ -11,6 +11,7 @@ from plumbing.errors import UserError
 from plumbing.files import atomic, read_text
 
 COLUMNS = ("step", "lr", "loss", "dev_loss")
+Row = tuple[int, float, Tensor | float, float | None]
 N_DEV_LOSSES = 4
 
 
@@ -18,15 +19,18 @@ N_DEV_LOSSES = 4
 class Curve:
     path: Path
     dev_loss: Callable[[], float] | None = None
-    rows: list[tuple[int, float, Tensor | float, float | None]] = field(default_factory=list)
+    rows: list[Row] = field(default_factory=list)
 
     def add(self, step: int, n_steps: int, lr: float, loss: Tensor) -> None:
         is_due = step * N_DEV_LOSSES // n_steps > (step - 1) * N_DEV_LOSSES // n_steps
         self.rows.append((step, lr, loss, self.dev_loss() if self.dev_loss and is_due else None))
 
-    def save(self) -> None:
+    def numbers(self) -> list[Row]:
         self.rows = [(step, lr, float(loss), dev) for step, lr, loss, dev in self.rows]  # only now read from a GPU
-        lines = [",".join("" if number is None else f"{number:.8g}" for number in row) for row in self.rows]
+        return self.rows
+
+    def save(self) -> None:
+        lines = [",".join("" if number is None else f"{number:.8g}" for number in row) for row in self.numbers()]
         with atomic(self.path) as file:
             file.write("\n".join([",".join(COLUMNS), *lines, ""]).encode())
 

@@ -20,10 +20,15 @@ def predictions_path(run_folder: Path, task: str, way: Way, routing: str | None 
 
 
 def save_predictions(
-    path: Path, examples: Sequence[Example], predictions: Sequence[str], sent_to: Sequence[str | None] = ()
+    path: Path,
+    private: bool,
+    examples: Sequence[Example],
+    predictions: Sequence[str],
+    sent_to: Sequence[str | None] = (),
 ) -> None:
     rows = zip(examples, sent_to or [None] * len(examples), predictions, strict=True)
-    write_json_lines(path, (without_none(asdict(e) | {"task": task, "prediction": text}) for e, task, text in rows))
+    lines = (without_none(asdict(example) | {"task": task, "prediction": text}) for example, task, text in rows)
+    write_json_lines(path, lines, private)
 
 
 def drop_predictions(run_folder: Path, task: str) -> None:
@@ -47,8 +52,8 @@ def replay_path(run_folder: Path, task: str) -> Path:
     return run_folder / "replay" / f"{task}.jsonl"
 
 
-def save_replay(path: Path, replay: Iterable[Replayed]) -> None:
-    write_json_lines(path, map(asdict, replay))
+def save_replay(path: Path, private: bool, replay: Iterable[Replayed]) -> None:
+    write_json_lines(path, map(asdict, replay), private)
 
 
 def read_replay(path: Path) -> list[Replayed]:

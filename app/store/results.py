@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from app.store.hardware import Hardware
-from app.store.record import ReplayCount, Settings, TaskRecord
+from app.store.record import ReplayCount, Settings, Size, TaskRecord
 from app.store.scores import CARRIED_OVER, MEASURED, Board, Retention, Score, Stage, Way
 from app.store.sealed import FORMAT, Json, build, read_typed, without_none
 from app.tasks.source import DataStamp
@@ -28,18 +28,21 @@ class Entry:
     sha256: str
     replay: ReplayCount | None
     design: tuple[float, ...] | None
+    size: Size | None
     times: Times = field(default_factory=Times)
     hardware: Hardware | None = None
 
     @staticmethod
     def read(stored: Json, task: str) -> "Entry":
-        replay, design, hardware = (stored.get(key, {}).get(task) for key in ("replay", "design", "hardware"))
+        optional = ("replay", "design", "size", "hardware")
+        replay, design, size, hardware = (stored.get(key, {}).get(task) for key in optional)
         return Entry(
             Settings.read(stored["settings"][task]),
             build(DataStamp, stored["trained_on"][task]),
             stored["sha256"][task],
             replay and build(ReplayCount, replay),
             design and tuple(design),
+            size and build(Size, size),
             build(Times, stored["times"][task]),
             hardware and build(Hardware, hardware),
         )
@@ -56,6 +59,7 @@ class Results:
     entries: dict[str, Entry] = field(default_factory=dict)  # in the order of the stream
     named: Board = field(default_factory=Board)
     routed: Board = field(default_factory=Board)
+    alike: dict[str, list[list[str]]] = field(default_factory=dict)  # by view: pairs that the router mixes up
     on_disk: Json | None = None
 
     @staticmethod
@@ -63,7 +67,8 @@ class Results:
         def parse(stored: Json) -> Results:
             entries = {task: Entry.read(stored, task) for task in stored["tasks"]}
             routed = Board.read(stored["routed"]) if "routed" in stored else Board()
-            return Results(path, stored["method"], stored["backbone"], entries, Board.read(stored), routed)
+            alike = {view: [[one, other] for one, other in pairs] for view, pairs in stored.get("alike", {}).items()}
+            return Results(path, stored["method"], stored["backbone"], entries, Board.read(stored), routed, alike)
 
         return read_typed(path, method, parse)
 
@@ -74,8 +79,8 @@ class Results:
         stored |= self.named.stored()
         for key in ("settings", "trained_on", "replay", "sha256", "times", "hardware"):
             stored[key] = without_none({task: entry[key] for task, entry in entries.items()})
-        if designs := without_none({task: entry["design"] for task, entry in entries.items()}):
-            stored["design"] = designs
+        later = {key: without_none({task: each[key] for task, each in entries.items()}) for key in ("design", "size")}
+        stored |= {key: table for key, table in (later | {"alike": self.alike}).items() if table}
         stored |= {"routed": self.routed.stored()} if self.routed != Board() else {}
         if stored != self.on_disk:
             write_json(self.path, stored)
@@ -90,7 +95,8 @@ class Results:
         return self.routed.scores.keys() == self.entries.keys()
 
     def add_task(self, task: str, record: TaskRecord) -> None:
-        self.entries[task] = Entry(record.settings, record.trained_on, record.sha256, record.replay, record.design)
+        repeated = record.settings, record.trained_on, record.sha256, record.replay, record.design, record.size
+        self.entries[task] = Entry(*repeated)
 
     def remove_task(self, task: str) -> None:
         self.entries.pop(task, None)
@@ -99,6 +105,7 @@ class Results:
         for stage in self.named.stages:
             stage.scores.pop(task, None)
             (stage.retained or {}).pop(task, None)
+        self.alike = {view: [pair for pair in pairs if task not in pair] for view, pairs in self.alike.items()}
         # Every task is a candidate for every input, so no routed score outlives a change.
         self.routed = Board(stages=[stage for stage in self.routed.stages if task not in stage.scores])
 

@@ -1,6 +1,6 @@
 """What has been measured: a task's score, and the scores along the stream."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 
 from app.store.sealed import Json, build, without_none
 from app.tasks.source import DataStamp
@@ -24,7 +24,9 @@ class Score:
     way: Way
     data: DataStamp
     right_task: float | None = None  # with no task named: the percent that went to their own
-    router_alone: float | None = None  # and the percent whose nearest label was right
+    router_alone: float | None = None  # the em of the router's own labels
+    adapters_alone: float | None = None  # and of the adapters', where the two chose together
+    left_out: int | None = None  # the examples that were not scored, since they were taught
     majority: float | None = None  # the em of always the commonest label
     status: str | None = None  # MEASURED or CARRIED_OVER, where the task is named
 
@@ -37,7 +39,7 @@ class Score:
         return self.percents[self.metric]
 
     def scoring(self) -> Json:
-        extras = {key: getattr(self, key) for key in ("right_task", "router_alone", "majority", "status")}
+        extras = {each.name: getattr(self, each.name) for each in fields(self) if each.default is None}
         return asdict(self.way) | asdict(self.data) | without_none(extras)
 
 

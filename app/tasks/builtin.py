@@ -147,6 +147,10 @@ class DataFolder:
                     f"If it is damaged, delete it to have it downloaded from {CORPORA[task].address}{path.name}"
                 )
 
+    def n_left_out(self, split: str) -> int:
+        """Published splits are scored as they are."""
+        return 0
+
     def grading(self, task: str) -> Grading:
         """Answers are never held to a set of labels: that would hide forgetting."""
         return Grading(CORPORA[task].metrics)

@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from app.tasks.chats import as_columns, history_of
 from app.tasks.formats import read_records
-from app.tasks.json_rows import chat_in
+from app.tasks.json_rows import chats_in
 from app.tasks.records import NoAnswers, Record, counted, fold
 from plumbing.console import listed
 from plumbing.errors import BadFile
@@ -22,14 +23,6 @@ USUAL_NAMES = {
     "answer": ("answer", "answers", "label", "category", "output"),
 }
 SECOND_NAMES = {"context": ("prompt",), "question": (), "answer": ("response", "completion", "labels")}
-SPEAKERS = {
-    "system": "system",
-    "developer": "system",
-    "user": "user",
-    "human": "user",
-    "assistant": "assistant",
-    "gpt": "assistant",
-}
 Columns = dict[str, str]  # role -> a column's name, dotted path or number. Empty, if the file has no such column
 
 
@@ -169,25 +162,20 @@ def respell(answers: set[str], taught: Collection[str] = ()) -> dict[str, str]:
     return {a: a if a in taught else theirs.get(plain_spelling(a), own[a]) for a in answers}
 
 
-def as_columns(record: Record, notes: list[str]) -> Record:
-    """A chat as the columns system, user and assistant. The last reply is the answer, to all that came before it."""
-    if not (key := chat_in(record.fields)):
-        return record
-    turns = []
-    for turn in record.fields[key]:
-        speaker, content = turn.get("role", turn.get("from")), turn.get("content", turn.get("value"))
-        if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
-            content = "\n".join(part["text"] for part in content)
-        if (speaker := str(speaker).strip().lower()) not in SPEAKERS or not isinstance(content, str | None):
-            raise BadFile(
-                f"{record.place}: a turn is not a text from {', '.join(SPEAKERS)}. Mend it, or remove the chat"
-            )
-        turns.append((SPEAKERS[speaker], content or ""))
-    reply = turns.pop()[1] if turns[-1][0] == "assistant" else ""
-    system, said = ([text for who, text in turns if (who == "system") == wanted] for wanted in (True, False))
-    notes += [record.place] * (len(said) > 1)
-    others = {name: value for name, value in record.fields.items() if name != key}
-    return Record(record.place, others | {"system": "\n".join(system), "user": "\n".join(said), "assistant": reply})
+def merged_spellings(spelling: dict[str, str]) -> list[str]:
+    written: dict[str, list[str]] = {}
+    for answer in sorted(spelling):
+        written.setdefault(spelling[answer], []).append(answer)
+    merged = [" and ".join(map(repr, some)) for some in written.values() if len(some) > 1]
+    return [f"{len(merged)} answer(s) have several spellings, which were merged: {'; '.join(merged[:5])}"] * bool(
+        merged
+    )
+
+
+def is_unanswerable(record: Record, column: str) -> bool:
+    """As SQuAD 2.0 says it, and as Hugging Face's copy does."""
+    answers = cell(record, column)
+    return record.fields.get("is_impossible") is True or (isinstance(answers, dict) and answers.get("text") == [])
 
 
 def check_repeats(columns: Columns, entries: list[Entry]) -> None:
@@ -247,23 +235,35 @@ def entries_of(
     records: list[Record], given: Columns, roles: list[str], advice: str, notes: list[str], taught: Collection[str]
 ) -> tuple[Columns, list[Entry]]:
     flat, second = records, {name for names in SECOND_NAMES.values() for name in names} - set(given.values())
-    usual = candidates([name for name in column_names(records, given) if fold(name) not in second], given, roles)
-    if missing_roles(usual, given, roles) and any(chat_in(record.fields) for record in records):
-        long: list[str] = []
-        flat = [as_columns(record, long) for record in records]
-        given = {"context": "user", "question": "system", "answer": "assistant"} | given
+    chats = {key for record in records for key in chats_in(record.fields)}
+    plain = [name for name in column_names(records, given) if fold(name) not in second and name not in chats]
+    if chats and missing_roles(candidates(plain, given, roles), given, roles):
+        flat = [as_columns(record, given) for record in records]
+        given = {role: name for role, name in given.items() if name not in chats}
+        has_reply = any(record.fields.get("assistant") for record in flat)  # or else it may be in a column of its own
+        given = {"context": "user", "question": "system"} | ({"answer": "assistant"} if has_reply else {}) | given
+        long = [record.place for record in flat if record.fields.get("turns", 0) > 1]
         notes += counted(long, "with several turns, which are all joined as the context of the last reply")
     columns, entries = choose_columns(flat, given, roles, advice), []
     answers = [as_answers(cell(record, columns.get("answer")), record) for record in flat]
+    if any(answers):
+        answers = [
+            ("unanswerable",) if is_unanswerable(r, columns["answer"]) else a
+            for r, a in zip(flat, answers, strict=True)
+        ]
     spelling = respell({answer for some in answers for answer in some}, taught)
+    notes += merged_spellings(spelling)
     for as_written, record, some in zip(records, flat, answers, strict=True):
         context, question = (as_text(cell(record, columns.get(role)), record, role) for role in roles[:2])
         if some and all(cell(record, columns.get(role), absent=...) is ... for role in roles[:2]):
             raise BadFile(f"{record.place}: the input is missing. Add it, or put quotes around a text of two lines")
+        if history := history_of(record):
+            context, question = "\n".join(filter(None, [*history, question, context])), ""
         entries.append(Entry(as_written, context, question, tuple(dict.fromkeys(spelling[a] for a in some))))
     if "context" in columns and "context" not in given:
         check_repeats(columns, entries)
     used = {fold(name) for column in columns.values() for name in (column, column.partition(".")[0])}
+    used |= {"history"} if any(map(history_of, flat)) else set()
     unused = {n: r.place for r in flat[::-1] for n, v in r.fields.items() if fold(n) not in used and any(texts_in(v))}
     if unused:
         shown = ", ".join(f"{name[:40]!r} ({place})" for name, place in list(unused.items())[:30])

@@ -25,7 +25,7 @@ def read_records(path: Path, roles_in: RolesIn, numbered: int, or_lines: bool, n
     except BadFile as error:
         raise BadFile(f"{error}. Save it as CSV or JSON, in UTF-8") from None
     lines, is_json = [line + "\n" for line in text.rstrip("\n").split("\n")], LOOKS_LIKE_JSON.match(text)
-    csv.field_size_limit(MAX_FIELD_CHARACTERS)
+    hosts_limit = csv.field_size_limit(MAX_FIELD_CHARACTERS)  # which is one for the whole process
     try:
         if not text.strip():
             raise BadFile("line 1: the file is empty. Name one that has examples")
@@ -36,3 +36,5 @@ def read_records(path: Path, roles_in: RolesIn, numbered: int, or_lines: bool, n
         return headed_records(lines, roles_in, or_lines, notes)
     except BadFile as error:
         raise type(error)(f"{path}, {error}" + f". {BACKSLASH}" * ('\\"' in text and not is_json)) from None
+    finally:
+        csv.field_size_limit(hosts_limit)

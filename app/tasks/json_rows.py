@@ -11,7 +11,6 @@ from plumbing.errors import BadFile
 
 MAX_DEPTH = 32
 TOO_DEEP = f"lists and objects are nested more than {MAX_DEPTH} deep. Flatten them"
-CHATS = ("messages", "conversations")
 
 
 def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -49,14 +48,14 @@ def json_values(text: str) -> Iterator[tuple[int, Any]]:
         yield line, value
 
 
-def chat_in(fields: dict[str, Any]) -> str | None:
-    """The key of a list of turns, each with its speaker, as OpenAI and ShareGPT write them."""
-    for key in CHATS:
-        turns = fields.get(key)
-        speaks = isinstance(turns, list) and turns and all(isinstance(turn, dict) for turn in turns)
-        if speaks and any(fields[key][0].keys() >= keys for keys in ({"role", "content"}, {"from", "value"})):
-            return key
-    return None
+def is_turns(value: Any) -> bool:
+    """A list of turns, each with its speaker, as OpenAI and ShareGPT write them."""
+    speaks = isinstance(value, list) and bool(value) and all(isinstance(turn, dict) for turn in value)
+    return speaks and any(value[0].keys() >= keys for keys in ({"role", "content"}, {"from", "value"}))
+
+
+def chats_in(fields: dict[str, Any]) -> list[str]:
+    return [key for key, value in fields.items() if is_turns(value)]
 
 
 def json_records(text: str, roles_in: RolesIn) -> Iterator[Record]:
@@ -64,7 +63,7 @@ def json_records(text: str, roles_in: RolesIn) -> Iterator[Record]:
     items = [(f"line {line}", value) for line, value in values]
     if len(values) == 1:
         whole = values[0][1]
-        if isinstance(whole, dict) and "qas" not in whole and not chat_in(whole) and not roles_in(list(whole)):
+        if isinstance(whole, dict) and "qas" not in whole and not chats_in(whole) and not roles_in(list(whole)):
             # As in {"data": [...]}
             lists = [part for part in whole.values() if isinstance(part, list) and part and isinstance(part[0], dict)]
             whole = lists[0] if len(lists) == 1 else whole

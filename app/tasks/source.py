@@ -33,6 +33,9 @@ class Source(Protocol):
 
     def grading(self, task: str) -> Grading: ...
 
+    def n_left_out(self, split: str) -> int:
+        """The examples that are never scored, since they were taught."""
+
     def check(self, task: str, *splits: str) -> None: ...
 
 

@@ -80,6 +80,7 @@ def check_spans(rows: list[Cells], delimiter: str, width: int, notes: list[str])
     suspects = [row for row in spans if 2 * len(rowlike[row.line]) > max(2, len(split[row.line]))]
     known = known_cells([row for row in rows if len(row.lines) == 1]) if suspects else set()
     is_unusual = len(suspects) == len(spans) and (width > 1 or len(spans) == 1)  # no sign that its texts have breaks
+    doubtful = []
     for row in suspects:
         has_labels = any(all((n, cells[n].strip()) in known for cells in rowlike[row.line]) for n in range(width))
         whole_rows = [cells for cells in rowlike[row.line] if cells[0].strip('" ') and cells[-1].strip()]
@@ -89,7 +90,12 @@ def check_spans(rows: list[Cells], delimiter: str, width: int, notes: list[str])
                 f'make one row of {len(row.lines)}. Put each of those two texts in quotes, and write "" for the quote '
                 "inside it. Or if it is one text, save the file as JSON Lines"
             )
-    notes += counted([f"line {row.line}" for row in suspects], "with a quoted line break that may hide another row")
+        # Two lines are too few to be sure. Prose has a space after its commas, and a label would have shown above.
+        is_prose = any(cell.startswith(" ") for cells in whole_rows for cell in cells[1:])
+        is_labelled = (width - 1, row.cells[-1].strip()) in known
+        if is_unusual and len(whole_rows) == len(row.lines) and width > 1 and not is_prose and not is_labelled:
+            doubtful.append(f"line {row.line}")
+    notes += counted(doubtful, "with a quoted line break that may hide another row")
 
 
 def table_records(rows: list[Cells], header: list[str], names: list[str], notes: list[str]) -> list[Record]:

@@ -1,0 +1,103 @@
+"""The defaults for a user's own labels, beside TF-IDF with logistic regression, on five small sets."""
+
+import argparse
+import os
+import random
+from collections import Counter
+from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from statistics import mean
+
+from api import learn
+from app.commands.flags import count
+from app.store.logs import predictions_path
+from app.store.results import finished_results
+from app.store.sealed import build
+from app.tasks.builtin import DataFolder
+from app.tasks.names import files_at
+from app.tasks.own_files import OwnFiles
+from data import Example
+from plumbing.errors import UserError
+from plumbing.files import read_json_lines, write_json_lines
+from plumbing.process import command
+
+SETS = ("banking11", "banking77", "amazon", "dbpedia", "yahoo")
+
+
+def rows_of(name: str, cases: Path, data_dir: Path) -> dict[str, list[Example]]:
+    """The dev rows are those of the training file that are not trained on."""
+    if name == "amazon":
+        rows, test = (DataFolder(data_dir).read(name, split) for split in ("train", "test"))
+    else:
+        files = OwnFiles(files_at(str(cases / name.replace("11", "77"))), {})
+        rows, test = files.training_file, files.read_file(Path(files.files["test"]))
+    if not name.startswith("banking"):
+        return {"train": rows[:200], "dev": rows[200:], "test": test}
+    labels = list(dict.fromkeys(row.answers for row in rows))[: int(name[-2:])]
+    seen, splits = (
+        Counter[tuple[str, ...]](),
+        {"train": [], "dev": [], "test": [r for r in test if r.answers in labels]},
+    )
+    for row in random.Random(0).sample(rows, len(rows)):
+        seen[row.answers] += 1
+        if row.answers in labels:
+            splits["train" if seen[row.answers] <= 10 else "dev"].append(row)
+    return splits
+
+
+def tf_idf(train: Sequence[Example], scored: Sequence[Example]) -> float:
+    """The best of words and characters, and of three strengths of the penalty, on the scored rows themselves."""
+    from sklearn.feature_extraction.text import TfidfVectorizer
+    from sklearn.linear_model import LogisticRegression
+
+    scores = []
+    for analyzer, sizes in (("word", (1, 1)), ("word", (1, 2)), ("char_wb", (2, 5))):
+        vectorizer = TfidfVectorizer(analyzer=analyzer, ngram_range=sizes, sublinear_tf=True)
+        x, unseen = vectorizer.fit_transform(e.context for e in train), vectorizer.transform(e.context for e in scored)
+        for strength in (1, 10, 100):
+            fitted = LogisticRegression(C=strength, max_iter=1000).fit(x, [example.answers[0] for example in train])
+            scores.append(100 * fitted.score(unseen, [example.answers[0] for example in scored]))
+    return max(scores)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser("python -m bench.small_data", description=__doc__)
+    add = parser.add_argument
+    add("cases", type=Path, metavar="DIR", help="a folder with banking77/, dbpedia/ and yahoo/")
+    add("--data-dir", type=Path, default=os.environ.get("LIFELONG_DATA", "."), metavar="DIR", help="has amazon/")
+    add("--sets", nargs="+", choices=SETS, default=SETS, help="(default: all)")
+    add("--split", choices=("dev", "test"), default="test", help="the split to score (default: test)")
+    add("--scored", type=count, default=500, metavar="N", help="rows to score of each set (default: 500)")
+    add("--model", help="the backbone (default: gpt2)")
+    add("--out", type=Path, default="runs/small-data", metavar="DIR", help="for the runs (default: runs/small-data)")
+    flags = parser.parse_args(argv)
+    with command():
+        if not find_spec("sklearn"):
+            raise UserError("scikit-learn is not installed. Run: pip install -r requirements-dev.txt")
+        table = {}
+        for name in flags.sets:
+            splits, paths = rows_of(name, flags.cases, flags.data_dir), []
+            for split, rows in splits.items():
+                if split != "train":
+                    splits[split] = random.Random(0).sample(rows, min(len(rows), flags.scored))
+                paths.append(flags.out / f"{name}-{split}.jsonl")
+                write_json_lines(paths[-1], ({"text": row.context, "label": row.answers[0]} for row in splits[split]))
+            learn(flags.out / name, f"mine={','.join(map(str, paths))}", split=flags.split, model=flags.model)
+            score = finished_results(flags.out / name).named.scores["mine"]
+            answered = read_json_lines(predictions_path(flags.out / name, "mine", score.way))  # those that were scored
+            scored = [build(Example, row) for row in answered]
+            table[name] = [
+                score.main,
+                score.adapters_alone or 0,
+                score.router_alone or 0,
+                tf_idf(splits["train"], scored),
+            ]
+        table["mean"] = [mean(column) for column in zip(*table.values(), strict=True)]
+        print("\n| Set | Ours | Adapters alone | Router alone | TF-IDF |\n|---|---|---|---|---|")
+        for name, row in table.items():
+            print(f"| {name} | {' | '.join(f'{percent:.1f}' for percent in row)} |")
+
+
+if __name__ == "__main__":
+    main()
