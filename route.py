@@ -60,6 +60,30 @@ def mean_states(model: GPT2, texts: Sequence[str], length: int | None) -> Tensor
     return torch.stack([by_sequence[sequence] for sequence in sequences]).cpu()
 
 
+def moments(x: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """From each label's features: their means (labels, F), and the covariance (F, F) around those."""
+    spread = torch.cat([rows - rows.mean(0) for rows in x])  # (texts, F), with F = depths * C
+    return torch.stack([rows.mean(0) for rows in x]), spread.T @ spread / len(spread)
+
+
+def root_of(covariance: Tensor, shrinkage: float) -> Tensor:
+    """With covariance = R R^T, the Mahalanobis distance is the plain one after dividing by R. Reads the lower half."""
+    sphere = torch.eye(len(covariance), dtype=torch.double) * covariance.diagonal().mean().clamp(min=1e-9)
+    return torch.linalg.cholesky(torch.lerp(covariance.double(), sphere, shrinkage))
+
+
+def whitened(x: Tensor, root: Tensor) -> Tensor:  # (rows, F) -> (rows, F)
+    return torch.linalg.solve_triangular(root, x.double().T, upper=False).T
+
+
+def reach(x: Sequence[Tensor]) -> Tensor:
+    """How far 19 in 20 new texts lie from their nearest label. A fifth of ours stand for those, being left out."""
+    means, covariance = moments([rows[torch.arange(len(rows)) % 5 != 1] for rows in x])
+    new, root = torch.cat([rows[1::5] for rows in x]), root_of(covariance, TO_SPHERE)
+    distances = torch.cdist(whitened(new, root), whitened(means, root)).amin(1).float()
+    return distances.quantile(0.95) if len(new) else torch.tensor(torch.inf)
+
+
 def route_statistics(model: GPT2, task: Task) -> dict[str, Tensor]:
     """What is stored beside a task's adapters. They are not parameters: nothing here is trained."""
     groups: dict[int, list[Example]] = {}  # by the label's place in task.labels
@@ -72,10 +96,10 @@ def route_statistics(model: GPT2, task: Task) -> dict[str, Tensor]:
             texts = [sorted(set(map(text_of, group)), key=stable_hash)[:most] for group in groups.values()]
             states = mean_states(model, [text for some in texts for text in some], length)
             x = states.flatten(1).split(list(map(len, texts)))
-            spread = torch.cat([rows - rows.mean(0) for rows in x])  # (texts, F), with F = depths * C
-            lower = torch.ones(spread.size(1), spread.size(1), dtype=torch.bool).tril()
-            found[f"{view}.means"] = torch.stack([rows.mean(0) for rows in x])  # (labels, F)
-            found[f"{view}.triangle"] = (spread.T @ spread / len(spread))[lower]  # the covariance is symmetric
+            found[f"{view}.means"], covariance = moments(x)
+            found[f"{view}.triangle"] = covariance[torch.ones_like(covariance, dtype=torch.bool).tril()]  # symmetric
+            if task.labels:
+                found[f"{view}.reach"] = reach(x)
     return found
 
 
@@ -111,20 +135,15 @@ class Router:
     def view_of(self, example: Example) -> str:
         return "context" if self.context_only or not example.question else "question_and_context"
 
-    def whiten(self, view: str) -> tuple[Tensor, Tensor]:
-        """With covariance = R R^T, the Mahalanobis distance is the plain one after dividing by R.
-
-        Returns R, and all tasks' labels' means (L, F) so divided.
-        """
+    def space(self, view: str) -> tuple[Tensor, Tensor]:
+        """The root of the tasks' mean covariance, and all their labels' whitened means (L, F)."""
         means, pooled = [], torch.zeros((), dtype=torch.double)
         for stored in self.by_task.values():
             of_task, covariance = unpack(stored, view, self.used)
             means.append(of_task)
             pooled = pooled + covariance.double() / len(self.by_task)
-        sphere = torch.eye(len(pooled), dtype=torch.double) * pooled.diagonal().mean().clamp(min=1e-9)
-        shrunk = torch.lerp(pooled, sphere, TO_SPHERE if self.is_whole else SHRINKAGE)
-        root = torch.linalg.cholesky(shrunk + shrunk.tril(-1).T)
-        return root, torch.linalg.solve_triangular(root, torch.cat(means).double().T, upper=False).T
+        root = root_of(pooled, TO_SPHERE if self.is_whole else SHRINKAGE)
+        return root, whitened(torch.cat(means), root)
 
     def measure(self, examples: Sequence[Example], compare: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
         """`compare` the examples' whitened features (rows, F) with the labels' means (L, F). Returns (examples, L)."""
@@ -134,9 +153,9 @@ class Router:
             texts = [VIEWS[view](examples[row]) for row in rows]
             if new := [text for text in texts if (text, length) not in self.features]:
                 self.features |= zip(product(new, [length]), mean_states(self.model, new, length), strict=True)
-            root, means = self.spaces[view] = self.spaces.get(view) or self.whiten(view)
-            x = torch.stack([self.features[text, length] for text in texts]).flatten(1)[:, self.used].double()
-            values = compare(torch.linalg.solve_triangular(root, x.T, upper=False).T, means)
+            root, means = self.spaces[view] = self.spaces.get(view) or self.space(view)
+            x = torch.stack([self.features[text, length] for text in texts]).flatten(1)[:, self.used]
+            values = compare(whitened(x, root), means)
             # A label is compared with as much of a text as its own mean was made from.
             found[rows] = torch.where(torch.tensor([own == length for own in self.lengths]), values, found[rows])
         return found
@@ -158,10 +177,16 @@ class Router:
         chosen = [(self.labels[column], float(row[column])) for column, row in zip(columns, distances, strict=True)]
         return [Nearest(task, place, distance) for (task, place), distance in chosen]
 
+    def is_far(self, examples: Sequence[Example]) -> list[bool]:
+        """For one task's own router: whether each example lies beyond the reach of all its labels."""
+        [stored] = self.by_task.values()
+        reaches = [stored.get(f"{self.view_of(e)}.reach", stored.get("context.reach", torch.inf)) for e in examples]
+        return (self.measure(examples, torch.cdist).amin(1) > torch.tensor(reaches)).tolist()
+
     def log_probs(self, examples: Sequence[Example]) -> Tensor:  # (examples, L)
         """Only ratios of distances count, so an input that is no nearer to one label than to most has no favourite.
 
-        "None of these" is one more candidate, at half the mean squared distance, and has the probability that is left.
+        "None of these" is one more candidate, at half the mean squared distance.
         """
 
         def squared_distances(points: Tensor, means: Tensor) -> Tensor:

@@ -31,7 +31,7 @@ def rows_of(name: str, cases: Path, data_dir: Path) -> dict[str, list[Example]]:
         rows, test = (DataFolder(data_dir).read(name, split) for split in ("train", "test"))
     else:
         files = OwnFiles(files_at(str(cases / name.replace("11", "77"))), {})
-        rows, test = files.training_file, files.read_file(Path(files.files["test"]))
+        rows, test = files.as_written, files.read_file(Path(files.files["test"]))
     if not name.startswith("banking"):
         return {"train": rows[:200], "dev": rows[200:], "test": test}
     labels = list(dict.fromkeys(row.answers for row in rows))[: int(name[-2:])]

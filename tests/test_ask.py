@@ -57,7 +57,8 @@ def test_evaluate_routes_and_shows_the_confusion(learnt, capsys, flag, mark):
         if flag == "--route" or task == "tickets":  # a tiny random model needs a question to tell sst from srl
             assert counts[before["tasks"].index(task)] > 0.9 * len(routed)
         for row, named in zip(routed, scored(learnt, task, None), strict=True):
-            assert row["task"] != task or task == "tickets" or row["prediction"] == named["prediction"]
+            is_undecided = flag == "--context-only" and task != "tickets" and not row["prediction"]
+            assert row["task"] != task or is_undecided or row["prediction"] == named["prediction"]
     assert len(confusion) > 4 and before.items() <= results(learnt).items()
 
 

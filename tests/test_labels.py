@@ -32,7 +32,8 @@ def run(teach, tmp_path):
     return teach(write_signs(tmp_path / "signs.csv"), "--limit", 60, "--lr", 0.02)
 
 
-def test_the_label_with_the_highest_confidence_wins(run):
+def test_the_label_with_the_highest_confidence_wins(run, monkeypatch):
+    monkeypatch.setattr(route, "SHARPNESS", 0.2)  # so that the adapters often overrule the router
     loaded, examples = api.load_run(run, device="cpu"), [Example(text, "", ()) for text in MIXED]
     model, learnt, router = loaded.model, loaded.learnt("signs"), loaded.router
     labels = [learnt.form.labels[place] for _, place in router.labels]
@@ -81,7 +82,7 @@ def test_the_router_reads_past_a_long_header(teach, tmp_path):
 
 
 def test_an_input_that_is_far_from_every_label_is_told_so(run, capsys):
-    for text, is_far in (("$$$ 5 $$$ 0", False), ("the rain is on its way", True)):
+    for text, is_far in (("$$$ 74 $$$ 0", False), ("the rain is on its way", True)):
         capsys.readouterr()
         ask_main([str(run), "--context", text, "--device", "cpu"])
         out, err = capsys.readouterr()

@@ -63,6 +63,7 @@ def test_distance_and_angle_are_to_a_labels_mean_by_the_covariance_within_labels
     assert {name: t.numel() for name, t in stored.items()} == {
         "labels": 5,
         "length": 1,
+        "context.reach": 1,
         "context.means": 5 * 96,
         "context.triangle": 96 * 97 // 2,
     }

@@ -41,7 +41,7 @@ def read(tmp_path, monkeypatch, capsys):
             Path(split).write_text(content if split == "train" else test, encoding="utf-8")
         source = OwnTask(OwnFiles(files, parse_columns(columns) if columns else {}))
         source.check("mine", "train", "test")
-        return [(row.context, *row.answers) for row in source.data.training_file], capsys.readouterr().err, source
+        return [(row.context, *row.answers) for row in source.data.as_written], capsys.readouterr().err, source
 
     return run
 

@@ -46,7 +46,7 @@ def answer_one(replier: Replier, context: str, confidence: bool) -> None:
     if reply.prediction is None:
         raise UserError(f"There is no answer: {reply.reason}.")
     if reply.is_far:
-        warn("this input is far from every label that was taught, so the answer is a guess")
+        warn("this input is far from every label that was taught, so the answer may be a guess")
     print(shown(reply.prediction, reply, confidence))
 
 

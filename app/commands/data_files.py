@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from app.commands.options import TrainOptions
-from app.store.checkpoint import stopped_training
+from app.store.checkpoint import checkpoint_path, stopped_training
 from app.store.places import OwnPlace
 from app.store.record import OwnOptions, TaskRecord, Training
 from app.store.run import Run
@@ -71,7 +71,8 @@ def former_record(run: Run, task: str) -> TaskRecord | None:
 def own_data(run: Run, task: str, options: TrainOptions, stopped: Training | None) -> Data:
     """Whatever this command leaves open stays as it was for that task."""
     record, places = former_record(run, task), run.places
-    before = (places.pending.get(task) if stopped or not record else None) or places.own.get(task)
+    is_under_way = checkpoint_path(run.folder, task).exists() or not record
+    before = (places.pending.get(task) if is_under_way else None) or places.own.get(task)
     if task in options.files:
         columns = options.columns or (before.columns if before and before.files == options.files[task] else {})
         place = OwnPlace(options.files[task], columns, part_of(task, options))
@@ -85,11 +86,11 @@ def own_data(run: Run, task: str, options: TrainOptions, stopped: Training | Non
     earlier = stopped or record
     own = earlier.settings.own.updated(options.own) if earlier and earlier.settings.own else options.own
     files = OwnFiles(place.files, place.columns, own.labels, wants_dev=options.split == "dev")
-    is_repeated = places.command == options.digest
-    # Weights that have seen some of the rows keep their split.
     continued = record if options.start_from == task else None
-    if basis := (stopped if task not in options.redo or is_repeated else None) or continued:
-        files = replace(files, held_out=basis.held_out, wants_dev=False, is_older=basis.held_out is None)
+    if stopped:
+        files = replace(files, held_out=stopped.held_out, is_older=stopped.held_out is None)
+    elif continued:  # without digests of what its weights have seen, only their old split is safe
+        files = replace(files, is_older=continued.taught is None)
     source = OwnTask(run.read_once(files), own.metric, place.part, taught=(continued.taught or ()) if continued else ())
     return Data(source, stopped, place, own)
 
@@ -118,7 +119,8 @@ def find_data(run: Run, options: TrainOptions) -> dict[str, Data]:
         if task not in CORPORA:
             check_name(run, task)
         if task in new:
-            stopped = stopped_training(run.folder, task, task in options.redo)
+            starts_again = task in options.redo and run.places.command != options.digest
+            stopped = None if starts_again else stopped_training(run.folder, task, task in options.redo)
             if task in CORPORA:
                 data[task] = Data(run.source(task, options.sample), stopped)
             else:

@@ -54,7 +54,7 @@ class OwnFiles:
     def is_closed(self) -> bool:
         if self.is_older:
             return self.would_be_closed(self.splits["train"])
-        return self.would_be_closed(self.training_file, self.answer_columns[Path(self.files["train"])])
+        return self.would_be_closed(self.as_written, self.answer_columns[Path(self.files["train"])])
 
     def read_file(self, path: Path, taught: Collection[str] = ()) -> list[Example]:
         """`taught` holds the answers of the training file, if this is another."""
@@ -123,11 +123,18 @@ class OwnFiles:
         first, *rest = rows
         others = {*taught, *(answer for row in rest for answer in row.answers)}
         is_alone = bool(rest) and first.answers[0] not in others
-        return is_alone and self.would_be_closed(self.training_file if taught else rest)
+        return is_alone and self.would_be_closed(self.as_written if taught else rest)
+
+    @cached_property
+    def as_written(self) -> list[Example]:
+        """The training file's rows."""
+        return self.read_file(Path(self.files["train"]))
 
     @cached_property
     def training_file(self) -> list[Example]:
-        return self.read_file(Path(self.files["train"]))
+        """A label that is outvoted by other rows with the same input is not taught."""
+        has_labels = not self.is_older and self.is_closed
+        return merge_answers(self.as_written, by_vote=True) if has_labels else self.as_written
 
     @cached_property
     def splits_held_out(self) -> tuple[str, ...]:
@@ -137,7 +144,7 @@ class OwnFiles:
 
     @cached_property
     def splits(self) -> dict[str, list[Example]]:
-        taught = {answer for row in self.training_file for answer in row.answers}
+        taught = {answer for row in self.as_written for answer in row.answers}
         named = {split: self.read_file(Path(path), taught) for split, path in self.files.items() if split != "train"}
         key, has_labels = (str, False) if self.is_older else (folded, self.is_closed)
         rows: dict[str, list[Example]] = {"dev": [], "test": []}
@@ -155,8 +162,8 @@ class OwnFiles:
         if unseen := [row.answers[0] for row in rows if not labels.keys() & row.answers]:
             some = listed(dict.fromkeys(unseen))
             yield f"{len(unseen):,} of {len(rows):,} {scored} examples have a label that training never saw: {some}"
-        if untaught := dict.fromkeys(a for row in self.training_file for a in row.answers if a not in labels):
-            yield f"{listed(untaught)} can never be taught: no training row has it as its first or only answer"
+        if untaught := dict.fromkeys(a for row in self.as_written for a in row.answers if a not in labels):
+            yield f"{listed(untaught)} can never be taught: it is outvoted, or never a row's first answer"
         spellings: dict[str, str] = {}
         for label in sorted(labels):
             if (other := spellings.setdefault(" ".join(label.casefold().split()), label)) != label:
