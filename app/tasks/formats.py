@@ -2,6 +2,9 @@
 
 import csv
 import re
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from app.tasks.json_rows import json_records
@@ -10,12 +13,24 @@ from app.tasks.tables import headed_records, numbered_records
 from plumbing.errors import BadFile
 from plumbing.files import read_text
 
+READING = threading.Lock()  # csv has one limit for the whole process
 MAX_FILE_BYTES = 500_000_000
 # Even under a comment or a code fence, which JSON forbids, so that the error names that cause.
 LOOKS_LIKE_JSON = re.compile(r"""(\s*(//|#|```).*\n){0,50}\s*(\{\s*["'}]|\[\s*[\[\]{"])""")
 BACKSLASH = 'The file has a backslash before a quote, which CSV does not know: write "" for each \\"'
 
 
+@contextmanager
+def our_field_limit() -> Iterator[None]:
+    with READING:
+        hosts_limit = csv.field_size_limit(MAX_FIELD_CHARACTERS)
+        try:
+            yield
+        finally:
+            csv.field_size_limit(hosts_limit)
+
+
+@our_field_limit()
 def read_records(path: Path, roles_in: RolesIn, numbered: int, or_lines: bool, notes: list[str]) -> list[Record]:
     """With `numbered` columns there need be no header. With `or_lines`, a file that is no table has a text a line."""
     if path.stat().st_size > MAX_FILE_BYTES:
@@ -25,7 +40,6 @@ def read_records(path: Path, roles_in: RolesIn, numbered: int, or_lines: bool, n
     except BadFile as error:
         raise BadFile(f"{error}. Save it as CSV or JSON, in UTF-8") from None
     lines, is_json = [line + "\n" for line in text.rstrip("\n").split("\n")], LOOKS_LIKE_JSON.match(text)
-    hosts_limit = csv.field_size_limit(MAX_FIELD_CHARACTERS)  # which is one for the whole process
     try:
         if not text.strip():
             raise BadFile("line 1: the file is empty. Name one that has examples")
@@ -36,5 +50,3 @@ def read_records(path: Path, roles_in: RolesIn, numbered: int, or_lines: bool, n
         return headed_records(lines, roles_in, or_lines, notes)
     except BadFile as error:
         raise type(error)(f"{path}, {error}" + f". {BACKSLASH}" * ('\\"' in text and not is_json)) from None
-    finally:
-        csv.field_size_limit(hosts_limit)
