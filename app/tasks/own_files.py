@@ -106,7 +106,7 @@ class OwnFiles:
     def check_answers(self, path: Path, column: str, entries: list[Entry]) -> None:
         """Those of the training file, where they cannot be what the user means to teach."""
         printed = [entry for entry in entries if PRINTED_LIST.fullmatch(entry.answers[0])]
-        if 2 * len(printed) > len(entries) and self.labels is None:
+        if 2 * len(printed) > len(entries) and self.labels != "open":
             raise CannotScore(
                 f"{path}, {printed[0].record.place}: the answer {listed(printed[0].answers[:1])} is a printed list. "
                 "Put the answer itself in that cell, or save the file as JSON Lines. "
