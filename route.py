@@ -29,6 +29,8 @@ N_FIRST_TOKENS = 64  # statistics that have no length of their own were made fro
 TO_SPHERE = 0.01  # how far the covariance is shrunk, since so few texts cannot fix one of 2,304 x 2,304
 SHRINKAGE = 0.1  # the same, where a task has only one mean at one depth: see unpack()
 N_CANDIDATES = 3  # the router's labels that compete with the adapters' own
+NEAR_TIE = 0.05  # between tasks, a label competes if its cosine is within this of the best
+ANGLE_WEIGHT = 50  # and its cosine, times this, is added to its own adapters' log probability
 SHARPNESS = 5  # a label's odds fall as this power of its squared distance
 OFF_SPAN = 0.01  # and in that distance, this is the weight of the directions in which no two labels differ
 # A question says much about the task, but a user need not give one. So a task has statistics for either case.
@@ -165,17 +167,24 @@ class Router:
         centre = means[self.is_closed].mean(0)
         return (F.normalize(points - centre) @ F.normalize(means - centre).T).masked_fill(~self.is_closed, -torch.inf)
 
-    def __call__(self, examples: Sequence[Example]) -> list[Nearest]:
-        """An open task if it is nearest, and otherwise the closed label at the smallest angle.
+    def shortlists(self, examples: Sequence[Example]) -> list[dict[Nearest, float]]:
+        """An open task if it is nearest, and otherwise the closed labels at the smallest angles, with their cosines.
 
         A new text lies less far out than those that made a mean, so among like labels the distance favours the
         central ones. The angle does not.
         """
-        distances, cosines = self.measure(examples, torch.cdist), self.measure(examples, self.cosines)
-        nearest = distances.argmin(1)
-        columns = torch.where(self.is_closed[nearest], cosines.argmax(1), nearest).tolist()
-        chosen = [(self.labels[column], float(row[column])) for column, row in zip(columns, distances, strict=True)]
-        return [Nearest(task, place, distance) for (task, place), distance in chosen]
+        found = []
+        for distances, cosines in zip(*(self.measure(examples, by) for by in (torch.cdist, self.cosines)), strict=True):
+            columns = [int(distances.argmin())]
+            if self.is_closed[columns[0]]:
+                best = cosines.argsort(descending=True, stable=True)[:N_CANDIDATES].tolist()
+                columns = [column for column in best if cosines[column] >= cosines.max() - NEAR_TIE]
+            found.append({Nearest(*self.labels[c], float(distances[c])): float(cosines[c]) for c in columns})
+        return found
+
+    def __call__(self, examples: Sequence[Example]) -> list[Nearest]:
+        """What the router would say alone."""
+        return [next(iter(shortlist)) for shortlist in self.shortlists(examples)]
 
     def is_far(self, examples: Sequence[Example]) -> list[bool]:
         """For one task's own router: whether each example lies beyond the reach of all its labels."""
@@ -216,6 +225,20 @@ def answer_log_probs(model: GPT2, learnt: Learnt, examples: Sequence[Example]) -
     for row in rows:
         found[row] = -sum(next(losses) for _ in encoded[row].answer) / (1 if form.labels else len(encoded[row].answer))
     return found
+
+
+def choose_tasks(
+    model: GPT2, learnt_of: Callable[[str], Learnt], examples: Sequence[Example], shortlists: list[dict[Nearest, float]]
+) -> list[Nearest]:
+    """Where labels of several tasks nearly tie, each task's adapters say how likely they find their own."""
+    scores = [{rival: ANGLE_WEIGHT * cosine for rival, cosine in shortlist.items()} for shortlist in shortlists]
+    disputed = [row for row, shortlist in enumerate(shortlists) if len({rival.task for rival in shortlist}) > 1]
+    for task in sorted({rival.task for row in disputed for rival in shortlists[row]}):
+        learnt, own = learnt_of(task), [(row, r) for row in disputed for r in shortlists[row] if r.task == task]
+        answered = [replace(examples[row], answers=(learnt.form.labels[rival.label],)) for row, rival in own]
+        for (row, rival), log_prob in zip(own, answer_log_probs(model, learnt, answered).tolist(), strict=True):
+            scores[row][rival] += log_prob
+    return [max(of_row, key=of_row.__getitem__) for of_row in scores]
 
 
 def confidences(model: GPT2, router: Router | None, learnt: Learnt, answered: Sequence[Example]) -> list[float]:

@@ -4,7 +4,7 @@ import json
 from dataclasses import replace
 
 import pytest
-from helpers import plain_logits, results, write_tickets
+from helpers import plain_logits, plain_loss, results, write_tickets
 
 import api
 import route
@@ -53,6 +53,25 @@ def test_the_label_with_the_highest_confidence_wins(run, monkeypatch):
     assert any(v.answer != v.by_router for v in verdicts) and any(v.answer != v.by_adapters for v in verdicts)
 
 
+def test_the_adapters_settle_a_near_tie_between_tasks(teach, tmp_path, monkeypatch):
+    monkeypatch.setattr(route, "NEAR_TIE", 0.6)
+    monkeypatch.setattr(route, "ANGLE_WEIGHT", 2)  # so that the adapters often overrule the router
+    loaded = api.load_run(teach(write_signs(tmp_path / "signs.csv"), "--parts", 2, "--lr", 0.02), device="cpu")
+    router, examples, expected = loaded.router, [Example(text, "", ()) for text in MIXED], []
+    for example, cosines in zip(examples, router.measure(examples, router.cosines), strict=True):
+        scores = {}
+        for column in [column for column in cosines.topk(3).indices if cosines[column] >= cosines.max() - 0.6]:
+            task, place = router.labels[column]
+            learnt = loaded.learnt(task)
+            one = learnt.form.encode(loaded.model, replace(example, answers=(learnt.form.labels[place],)))
+            with plugged_in(loaded.model, learnt.adapters):
+                scores[task, place] = 2 * cosines[column] - len(one.answer) * plain_loss(loaded.model, [one])
+        expected.append(max(scores, key=scores.get)[0])
+    replies = api.answer(loaded, MIXED)
+    assert [reply.task for reply in replies] == expected != [nearest.task for nearest in router(examples)]
+    assert all(r.prediction == api.answer(loaded, [t], r.task)[0].prediction for t, r in zip(MIXED, replies, strict=True))
+
+
 def test_every_way_of_asking_gives_the_scored_answers_and_another_task_changes_none(run, teach, tmp_path, capsys):
     rows = read_json_lines(run / "predictions/signs.jsonl")
     texts, loaded = [row["context"] for row in rows] + MIXED, api.load_run(run, device="cpu")
@@ -93,7 +112,7 @@ def test_a_second_task_on_the_same_texts_is_told_and_never_guessed(run, teach, r
     capsys.readouterr()
     teach(write_signs(tmp_path / "twin.csv", lambda label, number: f"{label}{number % 2}"), "--limit", 140)
     out, err = capsys.readouterr()
-    assert out.count("examples asked now go to twin") == 2 and "signs and twin cannot be told apart" in err
+    assert out.count("examples asked are now nearer to twin") == 2 and "signs and twin cannot be told apart" in err
     [reply] = api.answer(loaded := api.load_run(run, device="cpu"), ["$$$ 5 $$$ 0"])
     assert reply == (None, None, None) and "cannot be told apart" in reply.reason
     assert api.answer(loaded, ["$$$ 5 $$$ 0"], "signs")[0].prediction == "e"

@@ -46,7 +46,7 @@ def check_routing(loaded: LoadedRun, is_new: bool) -> None:
     for task, earlier in before.items():
         if moved := [new for old, new in zip(earlier, now[task], strict=True) if old == task != new]:
             where = " or ".join(sorted(set(moved)))
-            change = f"with no task named, {len(moved)} of {len(earlier)} examples asked now go to {where}"
+            change = f"with no task named, {len(moved)} of {len(earlier)} examples asked are now nearer to {where}"
             print(f"  {task}: {run.add_remark(task, change)}")
     bare = {task: [replace(example, question="") for example in probe] for task, probe in probes.items()}
     alike = {"question_and_context": too_alike(run, now), "context": too_alike(run, sent_to(router, bare))}
