@@ -1,6 +1,7 @@
 """Time our training and answering against the peer's, with the adapters and data of a finished run."""
 
 import math
+import os
 import random
 import sys
 import time
@@ -10,6 +11,7 @@ from contextlib import ExitStack
 from importlib.util import find_spec
 from statistics import median
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
@@ -21,9 +23,10 @@ from bench.sides import CPU, Ours, Peer, peer_precisions
 from data import batches
 from gpt2 import GPT2
 from plumbing.console import say
-from plumbing.devices import pick_device
 from plumbing.errors import UserError
+from plumbing.probe import pick_device
 from plumbing.process import command
+from speed import has_bfloat16
 
 
 def matmul_rate(device: torch.device) -> float:
@@ -136,8 +139,12 @@ def main(argv: Sequence[str] | None = None) -> None:
         if not find_spec("adapters") or not find_spec("transformers"):
             raise UserError("The peer is not installed. Run: pip install -r requirements-dev.txt")
         run = read_run(flags.run, flags.data_dir, CPU)
-        print(hardware(device := pick_device(flags.device)))
-        print_ratios({task: race(run, task, flags, device) for task in run.records})
+        device = pick_device(flags.device)
+        # A CPU that has bfloat16 is timed in float32 too, since most laptops have only that.
+        for settings in [{}, {"LIFELONG_PLAIN_CPU": "1"}][: 1 + (device == CPU and has_bfloat16(device))]:
+            with patch.dict(os.environ, settings):
+                print(f"\nOn {hardware(device)}")
+                print_ratios({task: race(run, task, flags, device) for task in run.records})
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ from app.tasks.source import load
 from app.tasks.splits import subset
 from bench.harness import read_run
 from data import Example
-from plumbing.devices import pick_device
+from plumbing.probe import pick_device
 from plumbing.process import command
 
 BANDS = (0.0, 0.1, 0.5, 0.9, 1.0)

@@ -100,8 +100,8 @@ def workload(run: Run, task: str, flags: argparse.Namespace) -> tuple[Steps, lis
 
 def print_ratios(ratios: dict[str, dict[str, float]]) -> None:
     """`ratios` is task -> name -> ratio."""
-    print(f"\n{'':<44}" + "".join(f"{task:>7}" for task in ratios) + "  geometric mean")
+    print(f"\n{'':<46}" + "".join(f"{task:>7}" for task in ratios) + "  geometric mean")
     for name in dict.fromkeys(name for of_task in ratios.values() for name in of_task):
         values = [of_task.get(name) for of_task in ratios.values()]
         values.append(geometric_mean(value for value in values if value))
-        print(f"{name:<44}" + "".join(f"{value:7.2f}" if value else f"{'-':>7}" for value in values))
+        print(f"{name:<46}" + "".join(f"{value:7.2f}" if value else f"{'-':>7}" for value in values))

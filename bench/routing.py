@@ -14,7 +14,7 @@ from app.tasks.own_task import OwnTask
 from app.tasks.source import Source, load
 from data import Task
 from gpt2 import load_gpt2
-from plumbing.devices import pick_device
+from plumbing.probe import pick_device
 from plumbing.process import command
 from route import Router, route_statistics
 from speed import tune

@@ -36,7 +36,7 @@ class Side(ABC):
         tensors, stored = load_tensors(adapter_path, "adapter")
         record = TaskRecord.read(stored)
         assert isinstance(record.settings.recipe, AdapterRecipe)
-        self.recipe, self.limit = record.settings.recipe, record.form.answer_limit
+        self.recipe, self.limit, self.labels = record.settings.recipe, record.form.answer_limit, record.form.labels
         return weights_of(tensors)
 
     @cached_property
@@ -115,6 +115,7 @@ class Peer(Side):
                 if self.recipe.normalize:
                     theirs.adapter_down.insert(0, nn.LayerNorm(channels, elementwise_affine=False))
         self.device = device
+        self.untrained = list(range(int(self.recipe.untrained * self.ours.config.n_layer)))
         self.model.to(device, torch.bfloat16 if precision == "bfloat16" else torch.float32)
         self.autocast = torch.autocast(device.type, torch.bfloat16, enabled=precision == "mixed")
         for module in self.model.modules() if precision == "mixed" else ():
@@ -122,6 +123,7 @@ class Peer(Side):
                 module.bfloat16()
 
     def backward(self, examples: list[Encoded]) -> Tensor:
+        self.model.set_active_adapters("task")
         tokens = padded([example.prompt + example.answer for example in examples], self.ours.eos, "right")
         labels = padded([[-100] * len(example.prompt) + example.answer for example in examples], -100, "right")
         mask = padded([[1] * len(example.prompt + example.answer) for example in examples], 0, "right")
@@ -132,6 +134,7 @@ class Peer(Side):
         return loss.detach()
 
     def answer(self, examples: list[Encoded], batch_size: int) -> list[str]:
+        self.model.set_active_adapters("task", skip_layers=self.untrained)  # which add nothing, as we skip them too
         limit, eos, answers = self.limit, self.ours.eos, {}
         prompts = [example.prompt for example in examples]
         order = sorted(range(len(prompts)), key=lambda i: len(prompts[i]))

@@ -1,4 +1,4 @@
-"""Choosing a device, and what differs from one kind to another."""
+"""What differs from one kind of device to another."""
 
 import threading
 from collections.abc import Iterator, Sequence
@@ -7,11 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-
-from plumbing.console import warn
-from plumbing.errors import UserError
 
 
 @dataclass
@@ -51,19 +47,3 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
     with DRAWING, torch.random.fork_rng(accelerators, device_type=device.type):
         (torch.default_generator.manual_seed if on_cpu else torch.manual_seed)(seed)
         yield
-
-
-def pick_device(name: str | None) -> torch.device:
-    wanted = name or ("cuda" if torch.cuda.is_available() else "cpu")
-    try:  # a card counts as available even if this build of torch has no kernels for it
-        device = torch.device(wanted)
-        if device.type != "cpu":  # where a kernel would start oneDNN before speed.py has bounded its caches
-            ones = torch.ones(2, 2, device=device)
-            F.gelu(ones @ ones).sum().item()
-    except (RuntimeError, AssertionError, ImportError) as error:
-        reason = str(error).strip().splitlines()[0][:100]
-        if name:
-            raise UserError(f"--device {name} cannot be used here ({reason}). Try --device cpu.") from None
-        warn(f"using the CPU, since this torch cannot run on the GPU ({reason}). Another build of torch may")
-        return torch.device("cpu")
-    return device

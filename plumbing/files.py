@@ -22,7 +22,8 @@ ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 NOT_TEXT = "this is not text in UTF-8, UTF-16 or Windows-1252"
 WRITING_ADVICE = {
     **dict.fromkeys((errno.ENOSPC, errno.EDQUOT, errno.EFBIG), "Free some space, and the same command carries on."),
-    **dict.fromkeys((errno.EACCES, errno.EPERM, errno.EROFS), "Make its folder writable, or work in a copy of it."),
+    # Windows refuses to replace a file that is open.
+    **dict.fromkeys((errno.EACCES, errno.EPERM, errno.EROFS), "Close it elsewhere, or make its folder writable."),
 }
 
 

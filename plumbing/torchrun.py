@@ -11,8 +11,8 @@ from importlib import import_module
 import torch
 import torch.distributed as dist
 
-from plumbing.devices import pick_device
 from plumbing.errors import UserError
+from plumbing.probe import pick_device
 from plumbing.process import on_stop_signal
 from plumbing.workers import connection, from_leader
 
@@ -25,23 +25,28 @@ def disband() -> None:
     dist.destroy_process_group()
 
 
+def own_device(name: str | None, local_rank: int) -> torch.device:
+    """A worker's. Its GPU is chosen before anything runs, or each would leave memory on the first GPU."""
+    if name in (None, "cuda") and torch.cuda.is_available() and local_rank < torch.cuda.device_count():
+        torch.cuda.set_device(local_rank)
+        return pick_device(f"cuda:{local_rank}")
+    if (name or "").startswith("cuda") or (name is None and torch.cuda.is_available()):
+        raise UserError(
+            f"Each worker needs a GPU of its own, and there are {torch.cuda.device_count()}. Give torchrun no more "
+            "for --nproc-per-node, and choose GPUs with CUDA_VISIBLE_DEVICES, not with --device."
+        )
+    if name not in (None, "cpu"):
+        raise UserError(f"Several workers cannot share --device {name}. Use cpu or cuda, or leave out torchrun.")
+    return torch.device("cpu")
+
+
 @contextmanager
 def workers(device_name: str | None, help_leader: Callable[[torch.device], None]) -> Iterator[torch.device]:
     """Gives this process its device. Only the leader, or a process on its own, goes on into the `with`."""
-    device = pick_device(device_name)
     if int(os.environ.get("WORLD_SIZE", "1")) == 1 or "LOCAL_RANK" not in os.environ:
-        yield device
+        yield pick_device(device_name)
         return
-    if device.type == "cuda":
-        local_rank, n_gpus = int(os.environ["LOCAL_RANK"]), torch.cuda.device_count()
-        if device.index is not None or local_rank >= n_gpus:
-            raise UserError(
-                f"Each worker needs a GPU of its own. Give torchrun --nproc-per-node {n_gpus} or less, "
-                "and choose GPUs with CUDA_VISIBLE_DEVICES, not with --device."
-            )
-        torch.cuda.set_device(device := torch.device("cuda", local_rank))
-    elif device.type != "cpu":
-        raise UserError(f"Several workers cannot share --device {device_name}. Use cpu or cuda, or leave out torchrun.")
+    device = own_device(device_name, int(os.environ["LOCAL_RANK"]))
     # torch imports this when it likes. Were that later, the module would hold on to the group, whose threads would
     # then outlive disband() and could abort the process as it exits.
     import_module("torch.distributed.nn")

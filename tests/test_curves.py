@@ -1,7 +1,9 @@
 """Each task's learning curve."""
 
 import csv
+import errno
 import signal
+from pathlib import Path
 
 import pytest
 from helpers import on_call, plain_loss, stored_bytes
@@ -11,6 +13,7 @@ import lamol
 import train
 from adapter import plugged_in
 from app.store import checkpoint
+from app.store.curves import read_curve
 from app.tasks.builtin import SAMPLE_FOLDER, DataFolder
 from app.tasks.source import load
 from data import encode_all
@@ -57,3 +60,19 @@ def test_the_curve_is_whole_after_a_stop_and_a_kill(teach, study, monkeypatch, s
 def test_a_task_without_a_dev_file_still_has_a_curve(teach, two_tasks, capsys):
     rows = curve(teach("sst", data=two_tasks), "sst")
     assert rows and not any(row["dev_loss"] for row in rows) and "Downloading" not in capsys.readouterr().err
+
+
+def test_a_curve_that_cannot_be_replaced_costs_nothing(teach, monkeypatch, capsys):
+    """As on Windows, while a spreadsheet has it open."""
+    expected, replace = teach("sst", out="whole"), Path.replace
+
+    def refuse_the_curve(partial, path):
+        if path.name == "sst.csv" and path.exists():
+            raise PermissionError(errno.EACCES, "Access is denied")
+        return replace(partial, path)
+
+    monkeypatch.setattr(Path, "replace", refuse_the_curve)
+    monkeypatch.setattr(checkpoint, "EVERY_SECONDS", 0)
+    run = teach("sst")
+    assert stored_bytes(run) == stored_bytes(expected) and "Close it elsewhere" in capsys.readouterr().err
+    assert read_curve(run / "curves/sst.csv") == read_curve(expected / "curves/sst.csv")

@@ -69,7 +69,9 @@ def test_the_adapters_settle_a_near_tie_between_tasks(teach, tmp_path, monkeypat
         expected.append(max(scores, key=scores.get)[0])
     replies = api.answer(loaded, MIXED)
     assert [reply.task for reply in replies] == expected != [nearest.task for nearest in router(examples)]
-    assert all(r.prediction == api.answer(loaded, [t], r.task)[0].prediction for t, r in zip(MIXED, replies, strict=True))
+    assert all(
+        r.prediction == api.answer(loaded, [t], r.task)[0].prediction for t, r in zip(MIXED, replies, strict=True)
+    )
 
 
 def test_every_way_of_asking_gives_the_scored_answers_and_another_task_changes_none(run, teach, tmp_path, capsys):

@@ -2,17 +2,24 @@
 
 import csv
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from torch import Tensor
 
+from plumbing.console import say, warn
 from plumbing.errors import UserError
 from plumbing.files import atomic, read_text
 
 COLUMNS = ("step", "lr", "loss", "dev_loss")
 Row = tuple[int, float, Tensor | float, float | None]
 N_DEV_LOSSES = 4
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as file:
+        file.write(text.encode())
 
 
 @dataclass
@@ -31,16 +38,29 @@ class Curve:
 
     def save(self) -> None:
         lines = [",".join("" if number is None else f"{number:.8g}" for number in row) for row in self.numbers()]
-        with atomic(self.path) as file:
-            file.write("\n".join([",".join(COLUMNS), *lines, ""]).encode())
+        text, spare = "\n".join([",".join(COLUMNS), *lines, ""]), spare_path(self.path)
+        try:
+            write_text(self.path, text)
+            with suppress(OSError):  # that one may be open by now
+                spare.unlink()
+        except UserError as error:  # a curve is there to be watched, and that must not end the training
+            warn(str(error))
+            with suppress(UserError):
+                write_text(spare, text)
+                say(f"Meanwhile, the curve goes to {spare}")
 
 
 def curve_path(run_folder: Path, task: str) -> Path:
     return run_folder / "curves" / f"{task}.csv"
 
 
+def spare_path(path: Path) -> Path:
+    return path.with_stem(f"{path.stem}+latest")
+
+
 def read_curve(path: Path) -> dict[str, dict[int, float]]:
     """Column -> step -> value."""
+    path = max(filter(Path.exists, [path, spare_path(path)]), key=lambda each: each.stat().st_mtime_ns)
     rows = list(csv.DictReader(read_text(path).splitlines()))
     try:
         return {name: {int(row["step"]): float(row[name]) for row in rows if row[name]} for name in COLUMNS[1:]}

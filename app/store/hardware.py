@@ -19,6 +19,11 @@ class Hardware:
     precision: str = "float32"
     torch: str = ""
 
+    def __str__(self) -> str:
+        threads = f", {self.threads} threads" * (self.device == "cpu")
+        workers = f", with {self.workers} workers" * (self.workers > 1)
+        return f"{self.device} ({self.name}{threads}) in {self.precision}{workers}"
+
 
 def hardware(device: torch.device) -> Hardware:
     name = platform.processor() or platform.machine()
