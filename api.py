@@ -5,6 +5,7 @@ run = load_run("runs/mine")
 answer(run, ["My card has not come."])   # [Reply(prediction="card_arrival", task="tickets", distance=21.4)]
 """
 
+import os
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
@@ -14,11 +15,15 @@ from app.commands.answering import LoadedRun, Reply, as_example, load_run, reply
 from app.commands.flags import as_words, train_flags
 from app.commands.stream import learn_tasks
 from app.commands.train import choose_recipe, start_learning
-from data import Example
+from app.tasks.builtin import CORPORA, SAMPLE_FOLDER, DataFolder, download_folder
+from app.tasks.names import parse_task
+from app.tasks.own_files import OwnFiles
+from app.tasks.own_task import OwnTask
+from data import Example, Task
 from plumbing.errors import BadArgument, UserError
 from plumbing.process import explained
 
-__all__ = ["LoadedRun", "Reply", "UserError", "answer", "learn", "load_run"]
+__all__ = ["LoadedRun", "Reply", "UserError", "answer", "learn", "load_run", "load_task"]
 Input = str | tuple[str, str] | Mapping[str, object]
 
 
@@ -26,6 +31,21 @@ def learn(folder: str | Path, *tasks: str | Path, **flags: object) -> dict[str, 
     """`python train.py --out FOLDER --tasks TASKS`, with `batch_size=8` for `--batch-size 8`. Returns the scores."""
     run = learn_tasks(train_flags(as_words(out=folder, tasks=tasks, **flags)), choose_recipe, start_learning)
     return {task: score.percents for task, score in run.results.named.scores.items()}
+
+
+@explained()
+def load_task(name_or_file: str | Path, split: str = "train", sample: bool = False) -> Task:
+    """One split of whatever `--tasks` takes, read and held out as the commands do it."""
+    if split not in ("train", "dev", "test"):
+        raise BadArgument(f'split is "train", "dev" or "test", not {split!r}')
+    name, files = parse_task(str(name_or_file))
+    if not files and name not in CORPORA:
+        raise UserError(f"{name!r} is no file, and none of {', '.join(CORPORA)}. Check the spelling.")
+    real_data = Path(os.environ.get("LIFELONG_DATA") or download_folder()).expanduser().resolve()
+    built_in = DataFolder(SAMPLE_FOLDER if sample else real_data, may_download=not sample)
+    source = OwnTask(OwnFiles(files, {})) if files else built_in
+    source.check(name, split)
+    return Task(name, source.read(name, split), source.grading(name).labels)
 
 
 def read_input(given: Input, index: int) -> Example | None:

@@ -139,6 +139,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         if not find_spec("adapters") or not find_spec("transformers"):
             raise UserError("The peer is not installed. Run: pip install -r requirements-dev.txt")
         run = read_run(flags.run, flags.data_dir, CPU)
+        if any(record.settings.shape and 0 in record.settings.shape[0] for record in run.records.values()):
+            raise UserError(f"{flags.run} leaves an adapter out. The comparison needs a run with both.")
         device = pick_device(flags.device)
         # A CPU that has bfloat16 is timed in float32 too, since most laptops have only that.
         for settings in [{}, {"LIFELONG_PLAIN_CPU": "1"}][: 1 + (device == CPU and has_bfloat16(device))]:

@@ -100,10 +100,12 @@ class Peer(Side):
         self.model.transformer.wte.weight = nn.Parameter(embedding)
         self.model.lm_head.weight = nn.Parameter(embedding[: self.ours.config.vocab_size])
         adapters.init(self.model)
-        channels, (attn_width, mlp_width) = self.ours.config.n_embd, self.recipe.widths
+        channels, widths = self.ours.config.n_embd, self.recipe.widths
         configs = [
-            adapters.BnConfig(mh_adapter=first, output_adapter=not first, reduction_factor=factor, non_linearity="relu")
-            for first, factor in ((True, channels / attn_width), (False, channels / mlp_width))
+            adapters.BnConfig(
+                mh_adapter=first, output_adapter=not first, reduction_factor=channels / width, non_linearity="relu"
+            )
+            for first, width in zip((True, False), widths, strict=True)
         ]
         self.model.add_adapter("task", adapters.ConfigUnion(*configs))
         self.model.train_adapter("task")

@@ -5,14 +5,17 @@ import random
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, stored_bytes
+from helpers import ROOT, stored_bytes, write_tickets
 
 import api
+import train
 from app.store import weights
+from plumbing.files import read_json_lines
 
 TEXTS = ["a dull film", "a table in the north", "it is"]
 
@@ -121,3 +124,27 @@ def test_top_k_draws_anew_unless_it_has_a_seed(run):
         return api.answer(run, TEXTS, "woz", top_k=20, seed=seed)
 
     assert draw(None) != draw(None) and draw(1) == draw(1) != draw(2)
+
+
+@pytest.mark.parametrize("name", ["woz", "tickets"])
+def test_a_loaded_task_is_what_the_command_learns_from_and_is_scored_on(name, flags, tiny_folder, tmp_path):
+    word = write_tickets(tmp_path / "tickets.csv") if name == "tickets" else name
+    api.learn(tmp_path / "run", word, **flags | {"limit": None, "epochs": 1, "batch_size": 64})
+    run, (task, test) = api.load_run(tmp_path / "run"), (api.load_task(word, s, sample=True) for s in ("train", "test"))
+    recipe = replace(train.fast_recipe(task), epochs=1, batch_size=64, widths=(4, 6), lr=0.1)
+    [learnt], stored = train.lifelong(run.model, [(task, recipe)]), run.learnt(name)
+    assert (learnt.name, learnt.form) == (stored.name, stored.form) and bool(task.labels) == (name == "tickets")
+    torch.testing.assert_close(learnt.adapters.state_dict(), stored.adapters.state_dict(), atol=0, rtol=0)
+    rows = read_json_lines(tmp_path / f"run/predictions/{name}.jsonl")
+    assert [row["context"] for row in rows] == [example.context for example in test.examples]
+
+
+def test_a_task_or_a_split_that_is_not_there_is_refused(run, tmp_path):
+    for mistake, words in [
+        (lambda: run.learnt("srl"), "Its tasks are sst, woz"),
+        (lambda: api.load_task("sts"), "none of sst"),
+        (lambda: api.load_task(tmp_path / "none.csv"), "none.csv"),
+        (lambda: api.load_task("sst", "valid"), "not 'valid'"),
+    ]:
+        with pytest.raises(api.UserError, match=words):
+            mistake()

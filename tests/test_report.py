@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shutil
 import sys
 
 import pytest
@@ -62,7 +63,7 @@ def test_stages_that_were_scored_in_different_ways_give_no_measure(teach, tables
     assert tables(teach("sst woz"))[3][0]["Forgetting"] == ""
 
 
-def test_seeds_are_pooled_and_nothing_else_is(teach, tables, tmp_path):
+def test_seeds_are_pooled_and_other_settings_are_not(teach, tables, tmp_path):
     def with_seed(seed, score):
         def change(record):
             record["settings"]["sst"]["seed"] = seed
@@ -73,9 +74,26 @@ def test_seeds_are_pooled_and_nothing_else_is(teach, tables, tmp_path):
     run = teach("sst")
     others = teach("sst", "--lr", 0.25, out="lr"), teach("sst", "--limit", 5, out="small")
     pooled, other_rate, small = tables(with_seed(1, 80), with_seed(2, 90), *others)[3][:3]
-    assert (pooled["Seeds"], pooled["sst"], pooled["Mean"]) == ("2", "85.00 ± 7.07", "85.00 ± 7.07")
+    assert (pooled["Runs"], pooled["sst"], pooled["Mean"]) == ("2", "85.00 ± 7.07", "85.00 ± 7.07")
     assert "sample, limit 12" in pooled["Run"] and "sample, limit 5" in small["Run"]
-    assert other_rate["Run"].endswith("; sst lr 0.25") and " to " in other_rate["sst"]
+    assert other_rate["Run"].endswith("): lr") and " to " in other_rate["sst"]
+
+
+def test_orders_are_pooled_at_the_end_and_kept_apart_along_the_way(teach, tables, tmp_path):
+    def with_score(record):
+        record["scores"]["sst"]["em"] = results(first)["scores"]["sst"]["em"] + 10
+
+    first, second = teach("sst woz"), teach("woz sst", out="reversed")
+    found = tables(first, edited(second, tmp_path / "other.json", with_score))
+    assert found[3][0]["Runs"] == "2" and found[3][0]["sst"].endswith(" ± 7.07")
+    stages = [(row["Run"].partition("; order ")[2], row["After"]) for row in next(iter(found.values()))]
+    assert stages == [("sst, woz", "sst"), ("sst, woz", "woz"), ("woz, sst", "woz"), ("woz, sst", "sst")]
+
+
+def test_runs_that_differ_only_in_an_edit_of_the_training_are_named_by_their_folders(teach, tables, tmp_path):
+    runs = [teach("sst"), *(shutil.copytree(tmp_path / "run", tmp_path / to) for to in ("mine", "more/mine"))]
+    names = [row["Run"].replace("\\", "").partition(": ")[2] for row in tables(*runs)[3][:3]]
+    assert names == ["run", str(runs[1]), str(runs[2])]
 
 
 def test_times_orders_and_parameters(teach, study, tables, model, tmp_path):
@@ -88,7 +106,7 @@ def test_times_orders_and_parameters(teach, study, tables, model, tmp_path):
     first, second = found[4][:2]
     assert (first["Order"], second["Order"]) == ("sst, srl, woz", "srl, woz, sst")
     assert first["Digests of the adapters"] == second["Digests of the adapters"]
-    assert [row["Mean"] for row in found[3][3:]] == ["82.46", "81.69"]
+    assert [row["Mean"] for row in found[3][2:]] == ["82.46", "81.69"]
     assert found[5][0]["Increase"] == f"{2 * 32 * 10 + 10 + 2 * 32:,}"
     backbone = sum(weight.numel() for weight in model.parameters())
     assert growth(finished_results(timed)) == [backbone] * 2
@@ -99,7 +117,7 @@ def test_table_5_counts_the_stored_weights_and_not_todays_code(teach, tables, mo
     before = tables(run := teach("sst"))[5]
     monkeypatch.setattr("adapter.Adapter.__init__", None)
     assert tables(run)[5] == before
-    older = tables(ROOT / "results/adapters-limit500.json")[5]
+    older = tables(ROOT / "results/adapters-amazon-limit500.json")[5]
     assert [row["Adapters"] for row in older[:3]] == ["8,073,088", "96,877,056", "136,265,472"]
 
 
@@ -145,7 +163,7 @@ def test_without_matplotlib_the_tables_still_come(teach, monkeypatch, capsys, tm
 def test_what_is_no_finished_run_is_refused_by_name(teach, tables, refused, tmp_path):
     run, path = teach("sst"), tmp_path / "edited.json"
     assert "nowhere" in refused(tables, tmp_path / "nowhere")
-    assert "the same settings and seed" in refused(tables, run, run / "results.json")
+    assert "named twice" in refused(tables, run, run / "results.json")
     assert "run.json" in refused(tables, run / "run.json")
     assert "no score for sst" in refused(tables, edited(run, path, lambda record: record["scores"].clear()))
     assert str(path) in refused(tables, edited(run, path, lambda record: record["settings"].clear()))

@@ -11,6 +11,7 @@ from app.commands.flags import lamol_flags
 from app.commands.options import TrainOptions
 from app.commands.stream import Stream, learn_tasks
 from app.commands.summary import print_ending
+from app.store.checkpoint import Checkpoint
 from app.store.logs import read_replay, replay_path, save_replay
 from app.store.record import ReplayCount
 from data import Task
@@ -29,15 +30,15 @@ def n_replayed(stream: Stream) -> dict[str, int]:
     return {task.name: round(recipe.gamma * len(task.examples)) for task, recipe in stream.tasks(LamolRecipe)}
 
 
-def has_replay(stream: Stream, task: str) -> bool:
+def has_replay(stream: Stream, checkpoint: Checkpoint) -> bool:
     """Only a checkpoint can vouch that the file was made for these settings and weights."""
-    return stream.checkpoint(task).resumable and replay_path(stream.run.folder, task).exists()
+    return checkpoint.resumable and replay_path(stream.run.folder, checkpoint.task).exists()
 
 
 def keep(stream: Stream, task: str, replay: Iterable[Replayed]) -> list[Replayed]:
     """A resumed stage reads its replay back from the file, and then none is made."""
     run, checkpoint, wanted = stream.run, stream.checkpoint(task), n_replayed(stream)[task]
-    if not has_replay(stream, task):
+    if not has_replay(stream, checkpoint):
         if not checkpoint.resumable:  # one that --redo gave up must never be resumed with these examples
             checkpoint.path.unlink(missing_ok=True)
         started = time.monotonic()
@@ -58,7 +59,9 @@ def start_learning(stream: Stream) -> Iterator[list[Learnt]]:
     if stream.options.method == "multitask":
         yield all_at_once(run.model, tasks, seed, stream.checkpoint_of)
         return
-    to_draw = tasks[has_replay(stream, tasks[0][0].name) :]
+    # Not stream.checkpoint(), which would keep it: `lifelong` may take the tasks in another order.
+    first = run.checkpoint([stream.stages[0][0].record], stream.options.redo)
+    to_draw = tasks[has_replay(stream, first) :]
     needs_data = any(recipe.real and n_replayed(stream)[task.name] for task, recipe in to_draw)
     earlier = [
         Earlier(task, record.form, record.longest or 0, run.examples(task, "train")[0] if needs_data else ())

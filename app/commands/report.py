@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from app.commands.flags import report_flags
-from app.reporting.compare import group_runs, routed_curve, score_matrix
+from app.reporting.compare import by_order, group_runs, routed_curve, score_matrix
 from app.reporting.markup import FORMATS
 from app.reporting.plots import draw
 from app.reporting.tables import TABLES, growth, routed_groups
@@ -27,6 +27,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             if len(rows := list(table(groups))) > 1:
                 print(printable(FORMATS[options.format](title, rows)))
         if options.plots:
+            groups = by_order(groups)
             routed = {name: list(map(routed_curve, group)) for name, group in routed_groups(groups).items()}
             matrices = {name: [score_matrix(run) for run in group] for name, group in groups.items()}
             losses = {name: learning_curves(group[0]) for name, group in groups.items()}

@@ -8,6 +8,7 @@ from statistics import mean, stdev
 from app.reporting.compare import (
     Group,
     backward_transfer,
+    by_order,
     caveats,
     forgetting,
     headline,
@@ -61,7 +62,7 @@ def score_cell(group: Group, column: str) -> str:
 def stage_table(groups: dict[str, Group]) -> Iterator[list[str]]:
     tasks = list(dict.fromkeys(task for group in groups.values() for task in group[0].tasks))
     yield ["Run", "After", *tasks]
-    for name, group in groups.items():
+    for name, group in by_order(groups).items():
         matrices = [{len(stage): stage for stage in score_matrix(run)} for run in group]
         for n_learnt in matrices[0]:
             cells = [spread([matrix.get(n_learnt, {}).get(task) for matrix in matrices]) for task in tasks]
@@ -103,7 +104,7 @@ def time_table(groups: dict[str, Group]) -> Iterator[list[str]]:
 
 def score_table(groups: dict[str, Group]) -> Iterator[list[str]]:
     tasks = score_columns(groups.values())
-    yield ["Run", "Seeds", *tasks, "Mean", "Forgetting", "Backward transfer"]
+    yield ["Run", "Runs", *tasks, "Mean", "Forgetting", "Backward transfer"]
     for name, group in groups.items():
         matrices = [score_matrix(run) for run in group]
         final = spread([mean(headline(run.named.scores).values()) for run in group])
@@ -139,7 +140,7 @@ def routed_table(groups: dict[str, Group]) -> Iterator[list[str]]:
 
 
 def routed_stage_table(groups: dict[str, Group]) -> Iterator[list[str]]:
-    groups = routed_groups(groups)
+    groups = by_order(routed_groups(groups))
     stages = range(1, max((len(group[0].tasks) for group in groups.values()), default=0) + 1)
     yield ["Run", *map(str, stages)]
     for name, group in groups.items():
@@ -151,9 +152,10 @@ def order_table(groups: dict[str, Group]) -> Iterator[list[str]]:
     groups = {name: group for name, group in groups.items() if sorted(group[0].tasks) == sorted(PAPER_TASKS)}
     columns = score_columns(groups.values())
     yield ["Run", "Order", *columns, "Digests of the adapters"]
-    for name, group in groups.items():
-        digests = "; ".join(" ".join(f"`{run.entries[task].sha256[:6]}`" for task in PAPER_TASKS) for run in group)
-        yield [name, ", ".join(group[0].tasks), *(score_cell(group, column) for column in columns), digests]
+    for name, pooled in groups.items():
+        for group in by_order({name: pooled}).values():
+            digests = "; ".join(" ".join(f"`{run.entries[task].sha256[:6]}`" for task in PAPER_TASKS) for run in group)
+            yield [name, ", ".join(group[0].tasks), *(score_cell(group, column) for column in columns), digests]
     for order, scores in PAPER_ORDERS.items() if groups else ():
         yield ["*the paper's adapters*", order, *map(str, scores), *[""] * (len(columns) - len(scores)), ""]
 
@@ -195,7 +197,7 @@ TABLES = {
     "Each task's score after each stage, task named": stage_table,
     "Table 1: data": data_table,
     "Table 2: training time": time_table,
-    "Table 3: scores after the stream, task named, with 95% intervals or ± the seeds' standard deviation": score_table,
+    "Table 3: scores after the stream, task named, with 95% intervals or ± the runs' standard deviation": score_table,
     "Table 4: adapters in other orders": order_table,
     "Table 5: parameters": parameter_table,
     "Scores with the task named, and with no task named": routed_table,

@@ -7,6 +7,7 @@ from pathlib import Path
 from app.store.scores import Way
 from app.store.sealed import build, without_none
 from data import Example
+from evaluate import grade
 from lamol import Replayed
 from plumbing.errors import BadFile, with_advice
 from plumbing.files import read_json_lines, write_json_lines
@@ -22,12 +23,15 @@ def predictions_path(run_folder: Path, task: str, way: Way, routing: str | None 
 def save_predictions(
     path: Path,
     private: bool,
+    metrics: Sequence[str],
     examples: Sequence[Example],
     predictions: Sequence[str],
     sent_to: Sequence[str | None] = (),
 ) -> None:
-    rows = zip(examples, sent_to or [None] * len(examples), predictions, strict=True)
-    lines = (without_none(asdict(example) | {"task": task, "prediction": text}) for example, task, text in rows)
+    tasks, lines = sent_to or [None] * len(examples), []
+    for example, task, text, marks in zip(examples, tasks, predictions, grade(examples, predictions), strict=True):
+        own = {name: round(float(marks[name]), 4) for name in ("em", *metrics) if name in marks}  # macro_f1 has none
+        lines.append(without_none(asdict(example) | {"task": task, "prediction": text, "marks": own}))
     write_json_lines(path, lines, private)
 
 

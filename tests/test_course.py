@@ -1,0 +1,84 @@
+"""What a course project needs: ablations, marks to filter by, the notebook, and the script behind the results."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from statistics import mean
+
+import pytest
+from helpers import ROOT, results, write_tickets
+
+import api
+from app.commands.evaluate import main as evaluate_main
+from app.commands.flags import train_flags
+from plumbing.files import read_json_lines
+from plumbing.tensors import read_tensors
+
+CELLS = json.loads((ROOT / "tour.ipynb").read_text(encoding="utf-8"))["cells"]
+CODE = "\n".join("".join(cell["source"]) for cell in CELLS if cell["cell_type"] == "code")
+
+
+@pytest.mark.parametrize(("widths", "kept"), [((0, 6), "after_mlp"), ((6, 0), "after_attn")])
+def test_a_width_of_zero_is_neither_stored_nor_counted(teach, widths, kept):
+    run = teach("sst", "--widths", *widths)
+    assert {name.split(".")[0] for name in read_tensors(run / "adapters/sst.safetensors")[0]} == {kept, "route"}
+    assert results(run)["size"]["sst"]["added"] == 2 * (2 * 32 * 6 + 6 + 32)
+    row = read_json_lines(run / "predictions/sst.jsonl")[0]
+    assert api.answer(api.load_run(run, device="cpu"), [row["context"]])[0].prediction == row["prediction"]
+
+
+def test_other_widths_have_a_folder_of_their_own_and_one_adapter_has_to_stay(teach, refused):
+    folders = [train_flags(f"--tasks sst --widths {widths}".split()).out for widths in ("0 384", "256 384")]
+    assert folders == [Path("runs/adapters-widths0-384"), Path("runs/adapters")]
+    assert "nothing to train" in refused(teach, "sst", "--widths", 0, 0)
+
+
+def test_each_prediction_has_the_marks_whose_mean_is_the_score(teach, tmp_path):
+    run = teach(f"woz {write_tickets(tmp_path / 'tickets.csv')}", "--limit", 60, "--lr", 0.02)
+    evaluate_main([str(run), "--route", "--device", "cpu"])
+    assert all("em" in row["marks"] for path in run.glob("predictions/*") for row in read_json_lines(path))
+    for task, scores in results(run)["scores"].items():
+        marks = [row["marks"] for row in read_json_lines(run / f"predictions/{task}.jsonl")]
+        for metric in scores.keys() - {"macro_f1"}:
+            assert 100 * mean(mark[metric] for mark in marks) == pytest.approx(scores[metric], abs=0.01)
+    assert results(run)["scores"]["tickets"]["em"] > 0
+
+
+def test_the_notebook_runs_and_draws_three_pictures(tiny_folder, monkeypatch):
+    pyplot = pytest.importorskip("matplotlib.pyplot", reason="the optional matplotlib is not installed")
+    shown, names = [], {}
+    pyplot.switch_backend("agg")
+    monkeypatch.setattr(pyplot, "show", lambda: shown.append(pyplot.gcf()) or pyplot.close())
+    exec(CODE.replace('"gpt2"', repr(str(tiny_folder))), names)
+    assert len(shown) == 3 and all(any(axes.has_data() for axes in figure.axes) for figure in shown)
+    first, second = names["with_adapters"]
+    assert first["sst"] == second["sst"] and list(second) == list(names["fine_tuned"][1]) == ["sst", "woz"]
+    assert names["weights"].sum(1).tolist() == pytest.approx([1] * len(names["tokens"]), abs=1e-4)
+
+
+def test_the_notebook_is_stored_without_outputs_and_imports_only_public_names():
+    assert not any(cell.get("outputs") or cell.get("execution_count") for cell in CELLS)
+    public = (ROOT / "docs/asking.md").read_text(encoding="utf-8").split("## What is public")[1]
+    imports = re.findall(r"^from (\w+) import (.*)", CODE, re.MULTILINE)
+    ours = [name for module, names in imports if (ROOT / f"{module}.py").exists() for name in names.split(", ")]
+    ours += re.findall(r"\b(?:train|lamol)\.(?!py)(\w+)", CODE)
+    assert ours and not [name for name in ours if f"`{name}`" not in public]
+
+
+@pytest.mark.skipif(not shutil.which("bash"), reason="bash is not installed")
+def test_the_rehearsal_makes_every_table(tiny_folder, tmp_path):
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    flags = ["--sample", "--model", tiny_folder, "--device", "cpu", "--limit", "4"]
+    environment = os.environ | {"PATH": path, "OUT": str(tmp_path)}
+    done = subprocess.run(["bash", ROOT / "reproduce.sh", *flags], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    stream, amazon = ((tmp_path / name).read_text(encoding="utf-8") for name in ("tables.md", "tables-amazon.md"))
+    assert all(f"| {method} (" in stream for method in ("adapters", "lamol", "finetune")) and "amazon" not in stream
+    assert [list(results(tmp_path / f"{method}-amazon")["scores"]) for method in ("adapters", "lamol")] == [
+        ["sst", "srl", "woz", "amazon"]
+    ] * 2
+    assert "| amazon |" in amazon and "hours" in done.stdout
