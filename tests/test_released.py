@@ -10,7 +10,7 @@ import tarfile
 from dataclasses import fields
 
 import pytest
-from helpers import ROOT, main_of, results, write_tickets
+from helpers import ROOT, main_of, results, stored_bytes, without_marks, write_tickets
 
 import adapter
 import api
@@ -22,7 +22,6 @@ import lamol
 import report
 import train
 from app.store.weights import weights_of
-from plumbing.files import read_json_lines
 from plumbing.tensors import read_tensors, tensor_digest
 
 RELEASE = "b4f24e31a7a4afc166c66dc0367ad7a53e0546ef"
@@ -97,7 +96,7 @@ def release(tmp_path_factory):
 def test_both_methods_and_recipes_give_the_releases_weights_and_predictions(release, tiny_folder, tmp_path):
     def outcome(run):
         digests = {p.name: tensor_digest(weights_of(read_tensors(p)[0])) for p in run.rglob("*.safetensors")}
-        texts = {p.relative_to(run): [row | {"marks": 0} for row in read_json_lines(p)] for p in run.rglob("*.jsonl")}
+        texts = {name: raw for name, raw in without_marks(stored_bytes(run)).items() if name.endswith(".jsonl")}
         curves = {path.name: path.read_bytes() for path in run.glob("curves/*")}
         kept = ("tasks", "scores", "stages", "scoring", "settings", "trained_on", "replay", "hardware")
         return digests | texts | curves | {key: results(run)[key] for key in kept}

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, main_of, results, stored_bytes, write_tiny_model
+from helpers import ROOT, main_of, results, stored_bytes, without_marks, write_tiny_model
 
 import api
 import lamol
@@ -98,7 +98,7 @@ def test_a_finished_run_of_the_release_reports_with_its_metric_named_and_can_gai
     old = capsys.readouterr().out
     assert "srl by nf1" in old and "| srl | woz | srl (nf1) |" in old
     evaluate_main([str(run), "--device", "cpu"])
-    assert stored_bytes(run) == answers and next(iter(results(run)["scores"]["srl"])) == "nf1_first"
+    assert without_marks(stored_bytes(run)) == answers and next(iter(results(run)["scores"]["srl"])) == "nf1_first"
     assert all(scores.items() <= results(run)["scores"][task].items() for task, scores in before["scores"].items())
     assert score_matrix(finished_results(run)) == matrix
     capsys.readouterr()

@@ -47,9 +47,9 @@ def test_a_stream_records_scores_stages_and_evidence(teach, capsys):
     assert out.count("carried over") == 2 and "model-labelled" in out and "90.88" not in out
     assert "evaluate.py" in out.splitlines()[-1]
     assert str(run.parent) not in json.dumps(record)
-    fields = ["context", "question", "answers", "dialogue", "turn", "prediction"]
+    fields = ["context", "question", "answers", "dialogue", "turn", "prediction", "marks"]
     assert list(read_json_lines(run / "predictions/woz.jsonl")[0]) == fields
-    assert list(read_json_lines(run / "predictions/sst.jsonl")[0]) == [*fields[:3], "prediction"]
+    assert list(read_json_lines(run / "predictions/sst.jsonl")[0]) == [*fields[:3], *fields[-2:]]
     assert not list(run.glob("checkpoints/*"))
 
 
