@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Makes every table and picture of docs/results.md. Stop it when you like: the same command carries on.
+# Makes the paper's comparison at full size. Stop it when you like: the same command carries on.
 #   bash reproduce.sh             the real data, into runs/reproduce
 #   bash reproduce.sh --sample    a rehearsal on a few examples, into runs/reproduce-sample
 # Any further flags, such as --device, go to every training command. $OUT names another folder.
@@ -11,7 +11,7 @@ if [[ " $* " == *" --sample "* ]]; then
   out=${OUT:-runs/reproduce-sample}
   set -- --limit 16 --epochs 1 "$@"
 fi
-echo "Expect about 6 hours on two CPU cores without bfloat16, or a few minutes with --sample."
+echo "Expect roughly 6 hours on two CPU cores without bfloat16, or a few minutes with --sample."
 
 # Tables 2 and 3: the paper's stream. Both methods get the same epochs and steps.
 python train.py --tasks sst srl woz --out "$out/adapters" "$@"
