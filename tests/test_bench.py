@@ -3,17 +3,18 @@
 import re
 
 import pytest
-from helpers import UNEVEN, encode, results, write_tickets
+import torch
+from helpers import CPU, UNEVEN, encode, results, write_tickets
 from torch.utils.flop_counter import FlopCounterMode
 
 from adapter import Adapters, plugged_in
 from app.commands.evaluate import main as evaluate_main
 from app.tasks.builtin import SAMPLE_FOLDER, DataFolder
 from app.tasks.source import load
-from bench import confidence, parts, routing, small_data
+from bench import compare, confidence, parts, routing, small_data
 from bench.compare import useful_flops
 from bench.harness import windows
-from bench.sides import Ours, Peer
+from bench.sides import Ours, Peer, peer_precisions
 from bench.techniques import WITHOUT, Switchable, question_last
 from data import plan_epoch
 from train import backward
@@ -35,6 +36,18 @@ def test_both_sides_have_the_same_parameters_losses_and_answers(teach, tiny_fold
     for precision in ("mixed", "bfloat16"):
         rounded = Peer(str(tiny_folder), path, precision=precision).train(steps)
         assert rounded != peer.train(steps) and rounded == pytest.approx(peer.train(steps), rel=0.05)
+
+
+@pytest.mark.parametrize("has_it", [True, False])
+def test_the_comparison_covers_each_precision_that_the_cpu_has(teach, monkeypatch, has_it):
+    pytest.importorskip("adapters", reason="the peer, adapters, is not installed")
+    run, raced = teach("sst"), []
+    monkeypatch.delenv("LIFELONG_PLAIN_CPU")
+    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": has_it})
+    monkeypatch.setattr(compare, "race", lambda *_: raced.append(peer_precisions(CPU)[-1]) or {"answering": 1.0})
+    compare.main([str(run), "--device", "cpu"])
+    assert raced == ["bfloat16"] * has_it + ["float32"]
 
 
 def test_useful_flops_are_what_torch_counts_in_the_linear_layers(model, examples):
