@@ -40,7 +40,7 @@ def test_both_sides_have_the_same_parameters_losses_and_answers(teach, tiny_fold
 
 @pytest.mark.parametrize("has_it", [True, False])
 def test_the_comparison_covers_each_precision_that_the_cpu_has(teach, monkeypatch, has_it):
-    pytest.importorskip("adapters", reason="the peer, adapters, is not installed")
+    monkeypatch.setattr(compare, "find_spec", lambda _: True)
     run, raced = teach("sst"), []
     monkeypatch.delenv("LIFELONG_PLAIN_CPU")
     monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: True)
