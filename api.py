@@ -5,7 +5,6 @@ run = load_run("runs/mine")
 answer(run, ["My card has not come."])   # [Reply(prediction="card_arrival", task="tickets", distance=21.4)]
 """
 
-import os
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
@@ -15,7 +14,7 @@ from app.commands.answering import LoadedRun, Reply, as_example, load_run, reply
 from app.commands.flags import as_words, train_flags
 from app.commands.stream import learn_tasks
 from app.commands.train import choose_recipe, start_learning
-from app.tasks.builtin import CORPORA, SAMPLE_FOLDER, DataFolder, download_folder
+from app.tasks.builtin import CORPORA, SAMPLE_FOLDER, DataFolder, find_data
 from app.tasks.names import parse_task
 from app.tasks.own_files import OwnFiles
 from app.tasks.own_task import OwnTask
@@ -41,8 +40,7 @@ def load_task(name_or_file: str | Path, split: str = "train", sample: bool = Fal
     name, files = parse_task(str(name_or_file))
     if not files and name not in CORPORA:
         raise UserError(f"{name!r} is no file, and none of {', '.join(CORPORA)}. Check the spelling.")
-    real_data = Path(os.environ.get("LIFELONG_DATA") or download_folder()).expanduser().resolve()
-    built_in = DataFolder(SAMPLE_FOLDER if sample else real_data, may_download=not sample)
+    built_in = DataFolder(SAMPLE_FOLDER if sample else find_data(), may_download=not sample)
     source = OwnTask(OwnFiles(files, {})) if files else built_in
     source.check(name, split)
     return Task(name, source.read(name, split), source.grading(name).labels)

@@ -1,7 +1,6 @@
 """How well ask.py's confidence tells inputs of no task, and mistakes, from the rest. For a run of closed labels."""
 
 import argparse
-import os
 from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
@@ -11,7 +10,7 @@ import numpy as np
 
 from app.commands.answering import LoadedRun, find_routes, respond
 from app.commands.flags import DATA_DIR_HELP, count
-from app.tasks.builtin import DataFolder, download_folder
+from app.tasks.builtin import DataFolder, find_data
 from app.tasks.names import parse_task
 from app.tasks.own_files import OwnFiles
 from app.tasks.own_task import OwnTask
@@ -48,11 +47,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("others", nargs="*", metavar="TASK", help="tasks that the run has not learnt, as after train.py --tasks")
     add("--split", choices=("dev", "test"), default="test", help="the split to ask (default: test)")
     add("--limit", type=count, default=100, metavar="N", help="inputs of each task (default: about 100)")
-    add("--data-dir", metavar="DIR", default=os.environ.get("LIFELONG_DATA"), help=DATA_DIR_HELP)
+    add("--data-dir", metavar="DIR", help=DATA_DIR_HELP)
     flags = parser.parse_args(argv)
     with command():
         run = read_run(flags.run, flags.data_dir, pick_device(None))
-        loaded, built_in = LoadedRun(run), DataFolder(Path(flags.data_dir or download_folder()))
+        loaded, built_in = LoadedRun(run), DataFolder(find_data(flags.data_dir))
         by_task = {task: subset(run.examples(task, flags.split)[0], flags.limit) for task in loaded.tasks}
         answered = ask(loaded, [example for some in by_task.values() for example in some])
         known, right, wrong = ([v for v, ok in answered if ok in kind] for kind in ({True, False}, {True}, {False}))

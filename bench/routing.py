@@ -1,13 +1,11 @@
 """How many inputs route.py sends to their own task. Routing uses no adapter, so nothing has to be trained for this."""
 
 import argparse
-import os
 from collections.abc import Sequence
-from pathlib import Path
 from statistics import mean
 
 from app.commands.flags import DATA_DIR_HELP, count
-from app.tasks.builtin import DataFolder, download_folder
+from app.tasks.builtin import DataFolder, find_data
 from app.tasks.names import parse_task
 from app.tasks.own_files import OwnFiles
 from app.tasks.own_task import OwnTask
@@ -28,11 +26,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--split", choices=("dev", "test"), default="test", help="the split to route (default: test)")
     add("--limit", type=count, metavar="N", help="route about N examples of each task (default: all)")
     add("--model", default="gpt2", help="the backbone (default: gpt2)")
-    add("--data-dir", metavar="DIR", default=os.environ.get("LIFELONG_DATA"), help=DATA_DIR_HELP)
+    add("--data-dir", metavar="DIR", help=DATA_DIR_HELP)
     flags = parser.parse_args(argv)
     with command():
         model = tune(load_gpt2(flags.model, pick_device(None)))
-        built_in = DataFolder(Path(flags.data_dir or download_folder()))
+        built_in = DataFolder(find_data(flags.data_dir))
         sources: dict[str, Source] = {
             task: OwnTask(OwnFiles(files, {}, wants_dev=flags.split == "dev")) if files else built_in
             for task, files in map(parse_task, flags.tasks)

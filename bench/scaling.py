@@ -17,7 +17,7 @@ from pathlib import Path
 from app.commands.flags import DATA_DIR_HELP, count
 from app.commands.train import main as train
 from app.store.results import finished_results
-from app.tasks.builtin import DataFolder, download_folder
+from app.tasks.builtin import DataFolder, find_data
 from bench.harness import Apart
 from gpt2 import GPT2, Config
 from plumbing.files import write_json
@@ -57,7 +57,7 @@ class Command:
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m bench.scaling", description=__doc__)
-    parser.add_argument("--data-dir", metavar="DIR", default=os.environ.get("LIFELONG_DATA"), help=DATA_DIR_HELP)
+    parser.add_argument("--data-dir", metavar="DIR", help=DATA_DIR_HELP)
     parser.add_argument("--copies", type=count, nargs="+", default=[1, 3, 10], help="of SST (default: 1 3 10)")
     flags = parser.parse_args(argv)
     with command(), tempfile.TemporaryDirectory() as scratch:
@@ -65,7 +65,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         print("examples  command s  training s  scoring s  peak GB")
         for copies in flags.copies:
             data, run = Path(scratch, f"data{copies}"), Path(scratch, f"run{copies}")
-            write_copies(DataFolder(Path(flags.data_dir or download_folder())), DataFolder(data), copies)
+            write_copies(DataFolder(find_data(flags.data_dir)), DataFolder(data), copies)
             words = ["--tasks", "sst", "--model", model, "--data-dir", data, "--out", run, "--device", "cpu"]
             with Apart(Command) as side:
                 side.peak_gigabytes()  # so that starting Python is not timed

@@ -1,7 +1,6 @@
 """The defaults for a user's own labels, beside TF-IDF with logistic regression, on five small sets."""
 
 import argparse
-import os
 import random
 from collections import Counter
 from collections.abc import Sequence
@@ -10,11 +9,11 @@ from pathlib import Path
 from statistics import mean
 
 from api import learn
-from app.commands.flags import count
+from app.commands.flags import DATA_DIR_HELP, count
 from app.store.logs import predictions_path
 from app.store.results import finished_results
 from app.store.sealed import build
-from app.tasks.builtin import DataFolder
+from app.tasks.builtin import DataFolder, find_data
 from app.tasks.names import files_at
 from app.tasks.own_files import OwnFiles
 from data import Example
@@ -65,7 +64,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m bench.small_data", description=__doc__)
     add = parser.add_argument
     add("cases", type=Path, metavar="DIR", help="a folder with banking77/, dbpedia/ and yahoo/")
-    add("--data-dir", type=Path, default=os.environ.get("LIFELONG_DATA", "."), metavar="DIR", help="has amazon/")
+    add("--data-dir", metavar="DIR", help=DATA_DIR_HELP)
     add("--sets", nargs="+", choices=SETS, default=SETS, help="(default: all)")
     add("--split", choices=("dev", "test"), default="test", help="the split to score (default: test)")
     add("--scored", type=count, default=500, metavar="N", help="rows to score of each set (default: 500)")
@@ -77,7 +76,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             raise UserError("scikit-learn is not installed. Run: pip install -r requirements-dev.txt")
         table = {}
         for name in flags.sets:
-            splits, paths = rows_of(name, flags.cases, flags.data_dir), []
+            splits, paths = rows_of(name, flags.cases, find_data(flags.data_dir)), []
             for split, rows in splits.items():
                 if split != "train":
                     splits[split] = random.Random(0).sample(rows, min(len(rows), flags.scored))

@@ -1,5 +1,6 @@
 """The built-in tasks: where their files come from, and what the paper scored on them."""
 
+import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -94,6 +95,12 @@ CORPORA = {
 
 def download_folder() -> Path:
     return cache_home() / "data"
+
+
+def find_data(flag: str | None = None, remembered: str | None = None) -> Path:
+    """Where the user says, or else where a run last found the real data, or else where it is downloaded to."""
+    usual = remembered if remembered and Path(remembered).is_dir() else download_folder()
+    return Path(flag or os.environ.get("LIFELONG_DATA") or usual).expanduser().resolve()
 
 
 @dataclass(frozen=True)
