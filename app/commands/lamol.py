@@ -54,15 +54,21 @@ def keep(stream: Stream, task: str, replay: Iterable[Replayed]) -> list[Replayed
     return kept
 
 
+def will_draw(stream: Stream, tasks: Sequence[tuple[Task, LamolRecipe]]) -> bool:
+    """Whether real examples are still to be drawn. Only then does the stream need the earlier tasks' data."""
+    if not any(recipe.real for _, recipe in tasks):
+        return False
+    # Not stream.checkpoint(), which would keep it: `lifelong` may take the tasks in another order.
+    first = stream.run.checkpoint([stream.stages[0][0].record], stream.options.redo)
+    return any(recipe.real and n_replayed(stream)[task.name] for task, recipe in tasks[has_replay(stream, first) :])
+
+
 def start_learning(stream: Stream) -> Iterator[list[Learnt]]:
     run, seed, tasks = stream.run, stream.options.seed, stream.tasks(LamolRecipe)
     if stream.options.method == "multitask":
         yield all_at_once(run.model, tasks, seed, stream.checkpoint_of)
         return
-    # Not stream.checkpoint(), which would keep it: `lifelong` may take the tasks in another order.
-    first = run.checkpoint([stream.stages[0][0].record], stream.options.redo)
-    to_draw = tasks[has_replay(stream, first) :]
-    needs_data = any(recipe.real and n_replayed(stream)[task.name] for task, recipe in to_draw)
+    needs_data = will_draw(stream, tasks)
     earlier = [
         Earlier(task, record.form, record.longest or 0, run.examples(task, "train")[0] if needs_data else ())
         for task, record in run.records.items()

@@ -29,9 +29,8 @@ def summarize(
     bounds = np.percentile([measure(rows) for rows in draws], [2.5, 97.5], axis=0)
     percents, intervals = {}, {}
     for metric, score, drawn in zip(metrics, measure(list(range(len(examples)))), bounds.T, strict=True):
-        has_few = (
-            len(groups) * score * (100 - score) < 10 * 100**2
-        )  # of either outcome, so that the draws hardly differ
+        # With few of either outcome, the draws hardly differ.
+        has_few = len(groups) * score * (100 - score) < 10 * 100**2
         percents[metric] = float(score.round(4))
         intervals[metric] = (wilson(score / 100, len(groups)) if has_few else drawn).round(2).tolist()
     return percents, intervals
@@ -40,9 +39,8 @@ def summarize(
 def wilson(share: float, n: int) -> np.ndarray:
     """The true shares, in percent, from which `share` of `n` is within 1.96 standard deviations (Wilson 1927)."""
     k = 1.96**2 / n
-    return 100 * ((share + k / 2 + np.array([-1, 1]) * np.sqrt(k * share * (1 - share) + k**2 / 4)) / (1 + k)).clip(
-        0, 1
-    )
+    centre, radius = share + k / 2, np.sqrt(k * share * (1 - share) + k**2 / 4)
+    return 100 * (np.array([centre - radius, centre + radius]) / (1 + k)).clip(0, 1)
 
 
 def percent(marks: Iterable[bool]) -> float:
