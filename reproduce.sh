@@ -11,7 +11,7 @@ if [[ " $* " == *" --sample "* ]]; then
   out=${OUT:-runs/reproduce-sample}
   set -- --limit 16 --epochs 1 "$@"
 fi
-echo "Expect roughly 6 hours on two CPU cores without bfloat16, or a few minutes with --sample."
+echo "Expect an estimated 6 to 10 hours on two CPU cores without bfloat16, or a few minutes with --sample."
 
 # Tables 2 and 3: the paper's stream. Both methods get the same epochs and steps.
 python train.py --tasks sst srl woz --out "$out/adapters" "$@"
