@@ -10,7 +10,7 @@ import tarfile
 from dataclasses import fields
 
 import pytest
-from helpers import ROOT, main_of, results, stored_bytes, without_marks, write_tickets
+from helpers import ROOT, main_of, results, stored_bytes, write_tickets
 
 import adapter
 import api
@@ -24,9 +24,10 @@ import train
 from app.store.weights import weights_of
 from plumbing.tensors import read_tensors, tensor_digest
 
-RELEASE = "b4f24e31a7a4afc166c66dc0367ad7a53e0546ef"
+RELEASE = "1a3ea845475ec74074bc8dd6fc0fd2922be9c8ec"
 CALLS = {  # each may gain optional parameters at its end
     api.learn: "folder, *tasks, **flags",
+    api.load_task: "name_or_file, split='train', sample=False",
     api.load_run: "folder, model=None, device=None",
     api.answer: "run, inputs, task=None, top_k=1, seed=None, confidence=False",
     gpt2.load_gpt2: "name_or_folder, device",
@@ -96,20 +97,21 @@ def release(tmp_path_factory):
 def test_both_methods_and_recipes_give_the_releases_weights_and_predictions(release, tiny_folder, tmp_path):
     def outcome(run):
         digests = {p.name: tensor_digest(weights_of(read_tensors(p)[0])) for p in run.rglob("*.safetensors")}
-        texts = {name: raw for name, raw in without_marks(stored_bytes(run)).items() if name.endswith(".jsonl")}
+        texts = {name: raw for name, raw in stored_bytes(run).items() if name.endswith(".jsonl")}
         curves = {path.name: path.read_bytes() for path in run.glob("curves/*")}
-        kept = ("tasks", "scores", "stages", "scoring", "settings", "trained_on", "replay", "hardware")
-        return digests | texts | curves | {key: results(run)[key] for key in kept}
+        kept = ("tasks", "scores", "stages", "scoring", "settings", "trained_on", "replay", "hardware", "routed")
+        return digests | texts | curves | {key: results(run).get(key) for key in kept}
 
-    # With all three files named and open answers, a user's task is split and answered as it was.
-    files = ",".join(str(write_tickets(tmp_path / f"{first}.csv", first)) for first in (0, 100, 200))
-    words = ["--tasks", "sst", "srl", f"tickets={files}", "--labels", "open", "--sample", "--limit", 8, "--epochs", 2]
+    tickets, flags = write_tickets(tmp_path / "tickets.csv"), ["--sample", "--limit", 8, "--epochs", 2]
+    words = ["--tasks", "sst", "srl", tickets, *flags]
     ways = [["train"], ["lamol"], ["lamol", "--real"], ["lamol", "--method", "multitask"]]
     commands = [[*way, *words, "--recipe", recipe] for way in ways for recipe in ("fast", "paper")]
-    commands += [["train", *words, "--start-from", "sst"]]
+    commands += [["train", *words, "--start-from", "sst"], ["train", "--tasks", tickets, "--labels", "open", *flags]]
+    both = f"tickets={tickets},{write_tickets(tmp_path / 'test.csv', first=100)}"
+    commands += [[script, "--tasks", both, "--parts", 2, "--epochs", 1] for script in ("train", "lamol")]
     commands += [["train", "--tasks", "woz", "--sample", "--limit", 8]]  # small data
     commands = [[*map(str, command), "--model", str(tiny_folder), "--device", "cpu"] for command in commands]
-    program = "import train, lamol\n" + "".join(
+    program = "from app.commands import lamol, train\n" + "".join(
         f"{script}.main({[*flags, '--out', str(tmp_path / f'old{n}')]})\n"
         for n, (script, *flags) in enumerate(commands)
     )

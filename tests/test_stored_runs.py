@@ -5,13 +5,12 @@ In 67300be/, that commit has learnt sst, srl and woz with each method, once to t
 In b4f24e3/, that commit has run the COMMANDS below. A folder whose name says so was stopped in its second task.
 """
 
-import random
 import shutil
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, main_of, results, stored_bytes, without_marks, write_tiny_model
+from helpers import ROOT, main_of, results, stored_bytes, without_marks, write_backbone
 
 import api
 import lamol
@@ -23,17 +22,9 @@ from app.store.results import finished_results
 from app.store.weights import weights_of
 from plumbing.download import cache_home
 from plumbing.files import read_json_lines
-from plumbing.tensors import read_tensors, write_tensors
+from plumbing.tensors import read_tensors
 
 FLAGS = ["--sample", "--limit", "4", "--device", "cpu"]
-
-
-def write_backbone(folder):
-    """Weights in 64ths from Python's own generator, which are the same on every machine and with every torch."""
-    rng, path = random.Random(0), write_tiny_model(folder, channels=8, positions=320) / "model.safetensors"
-    shapes = {name: tensor.shape for name, tensor in sorted(read_tensors(path)[0].items())}
-    draws = {name: [int(rng.random() * 129) / 64 - 1 for _ in range(shape.numel())] for name, shape in shapes.items()}
-    write_tensors(path, {name: torch.tensor(draws[name]).view(shapes[name]) for name in shapes}, {})
 
 
 @pytest.fixture(params=["adapters", "lamol"])
