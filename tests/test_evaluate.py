@@ -4,10 +4,10 @@ import random
 
 import pytest
 
-from app.commands.marks import summarize
+from app.tasks.metrics import all_marks, by_label, summarize
 from app.tasks.source import load
 from data import Example
-from evaluate import by_label, grade, nf1, parse_turn
+from evaluate import grade, nf1, parse_turn
 
 DIALOGUE = ("joint_goal", "request", "turn_goal", "dialogue_average")
 
@@ -96,7 +96,7 @@ def test_an_interval_is_as_wide_as_the_independent_units_allow(unit_size, half_w
     ],
 )  # fmt: skip
 def test_token_f1_keeps_what_decanlps_f1_drops(prediction, gold, mark):
-    assert grade([Example("", "", ("other", gold))], [prediction])[0]["token_f1"] == mark
+    assert all_marks([Example("", "", ("other", gold))], [prediction])[0]["token_f1"] == mark
 
 
 def test_macro_f1_worked_by_hand():

@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 from app.tasks.columns import parse_columns, read_entries
+from app.tasks.metrics import all_marks
 from app.tasks.own_files import OwnFiles
 from app.tasks.own_task import OwnTask
 from data import Example, Task, detokenize, form_of
-from evaluate import grade
 from plumbing.errors import UserError
 
 ROWS = [
@@ -353,7 +353,9 @@ def outcome(path, case, model):
         "labels": sorted(grading.labels) or None,
         "test_examples": len(test),
         "test_labels": sorted({answer for row in test for answer in row.answers}),
-        "main_metric_marks": [[p, a, grade([Example("", "", (a,))], [p])[0][grading.metrics[0]]] for p, a, _ in marks],
+        "main_metric_marks": [
+            [p, a, all_marks([Example("", "", (a,))], [p])[0][grading.metrics[0]]] for p, a, _ in marks
+        ],
         "prompt_keeps": case.get("prompt_keeps", "") in prompt and case.get("prompt_keeps"),
         "alone": {key: alone[key] for key in case.get("alone", ())},
     }

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from app.store.scores import Way
 from app.store.sealed import build, without_none
+from app.tasks.metrics import all_marks
 from data import Example
-from evaluate import grade
 from lamol import Replayed
 from plumbing.errors import BadFile, with_advice
 from plumbing.files import read_json_lines, write_json_lines
@@ -29,7 +29,7 @@ def save_predictions(
     sent_to: Sequence[str | None] = (),
 ) -> None:
     tasks, lines = sent_to or [None] * len(examples), []
-    for example, task, text, marks in zip(examples, tasks, predictions, grade(examples, predictions), strict=True):
+    for example, task, text, marks in zip(examples, tasks, predictions, all_marks(examples, predictions), strict=True):
         own = {name: round(float(marks[name]), 4) for name in ("em", *metrics) if name in marks}  # macro_f1 has none
         lines.append(without_none(asdict(example) | {"task": task, "prediction": text, "marks": own}))
     write_json_lines(path, lines, private)

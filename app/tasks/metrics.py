@@ -1,27 +1,61 @@
-"""From answers to percentages, with their intervals."""
+"""From answers to marks and percentages: the metrics for users' tasks, beside the paper's, and their intervals."""
 
+import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
 import numpy as np
+import regex
 
 from data import Example, units
-from evaluate import by_label, grade
+from evaluate import f1, grade
 from plumbing.console import listed
 
 N_WEAKEST = 3  # labels to print
+
+
+def tokens(text: str) -> Counter[str]:
+    """Numbers with their signs, words, and symbols. Only case, a sentence's punctuation and inner hyphens go."""
+    unspaced = r"(?=[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}])\X"
+    text = regex.sub(unspaced, r" \g<0> ", unicodedata.normalize("NFC", text).lower())  # those count by character
+    # Unlike re's, the \w of regex has the combining marks, such as Hindi's vowel signs.
+    pattern = r"(?<!\w)[-+]?\.?\d+(?:[.,]\d+)*\b|\w+|(?<!\w)-|-(?!\w)|[^-\w\s\p{Terminal_Punctuation}'\"]"
+    return Counter(regex.findall(pattern, text) or text.split())
+
+
+def by_label(
+    examples: Sequence[Example], predictions: Sequence[str], labels: Sequence[str] = ()
+) -> dict[str, tuple[float, float, float]]:
+    """The precision, recall and F1 of each gold label, and of each of `labels` that was predicted."""
+    golds = [text if text in e.answers else e.answers[0] for e, text in zip(examples, predictions, strict=True)]
+    said, gold = Counter(predictions), Counter(golds)
+    right = Counter(text for text, answer in zip(predictions, golds, strict=True) if text == answer)
+    names = [*gold, *filter(said.get, labels)]
+    return {
+        n: (right[n] / (said[n] or 1), right[n] / (gold[n] or 1), 2 * right[n] / (said[n] + gold[n])) for n in names
+    }
+
+
+def all_marks(examples: Sequence[Example], predictions: Sequence[str]) -> list[dict[str, float]]:
+    """The paper's, and token_f1, to which "-4" is not "4"."""
+    return [
+        marks | {"token_f1": max(f1(tokens(text), tokens(answer)) for answer in example.answers)}
+        for example, text, marks in zip(examples, predictions, grade(examples, predictions), strict=True)
+    ]
 
 
 def summarize(
     examples: Sequence[Example], predictions: Sequence[str], metrics: Sequence[str], labels: Sequence[str] = ()
 ) -> tuple[dict[str, float], dict[str, list[float]]]:
     """Each metric in percent, with a 95% interval. The bootstrap draws related examples together."""
-    marks = np.array([[m == "macro_f1" or mark[m] for m in metrics] for mark in grade(examples, predictions)], float)
+    graded = all_marks(examples, predictions)
+    marks = np.array([[metric == "macro_f1" or mark[metric] for metric in metrics] for mark in graded], float)
 
     def measure(rows: list[int]) -> np.ndarray:
         scores = marks[rows].mean(0)
         if "macro_f1" in metrics:  # a mean over labels, not over examples
             found = by_label([examples[i] for i in rows], [predictions[i] for i in rows], labels)
-            scores[metrics.index("macro_f1")] = np.mean([f1 for *_, f1 in found.values()])
+            scores[metrics.index("macro_f1")] = np.mean([label_f1 for *_, label_f1 in found.values()])
         return 100 * scores
 
     groups, rng = units(examples), np.random.default_rng(0)
