@@ -10,6 +10,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 from pathlib import Path
 
+import torch
+
 from app.commands.answering import LoadedRun, Reply, as_example, load_run, reply_to
 from app.commands.flags import as_words, train_flags
 from app.commands.stream import learn_tasks
@@ -26,6 +28,7 @@ __all__ = ["LoadedRun", "Reply", "UserError", "answer", "learn", "load_run", "lo
 Input = str | tuple[str, str] | Mapping[str, object]
 
 
+@torch.inference_mode(False)  # which also undoes a caller's torch.no_grad()
 def learn(folder: str | Path, *tasks: str | Path, **flags: object) -> dict[str, dict[str, float]]:
     """`python train.py --out FOLDER --tasks TASKS`, with `batch_size=8` for `--batch-size 8`. Returns the scores."""
     run = learn_tasks(train_flags(as_words(out=folder, tasks=tasks, **flags)), choose_recipe, start_learning)

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 
 @dataclass
@@ -46,4 +47,19 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
     accelerators = [] if on_cpu else range(torch.get_device_module(device).device_count())
     with DRAWING, torch.random.fork_rng(accelerators, device_type=device.type):
         (torch.default_generator.manual_seed if on_cpu else torch.manual_seed)(seed)
+        yield
+
+
+class WithoutInit(TorchFunctionMode):
+    def __torch_function__(self, call: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if getattr(call, "__module__", "") == nn.init.__name__ and isinstance(kwargs.get("tensor"), nn.Parameter):
+            return kwargs["tensor"]
+        return call(*args, **kwargs)
+
+
+@contextmanager
+def blank_weights() -> Iterator[None]:
+    """Modules that are made inside get no random weights, which is quicker where stored ones are about to come."""
+    with seeded(0, torch.device("cpu")), WithoutInit():
         yield

@@ -94,7 +94,8 @@ def read_index(path: Path) -> list[str]:
 def read_weights(path: Path, sha256: str | None = None) -> dict[str, Tensor]:
     if sha256:
         check_digest(sha256, path)
-    return {name.removeprefix("transformer."): tensor for name, tensor in read_tensors(path)[0].items()}
+    floats = {name: tensor for name, tensor in read_tensors(path)[0].items() if tensor.is_floating_point()}
+    return {name.removeprefix("transformer."): tensor for name, tensor in floats.items()}
 
 
 FILES: dict[str, Check] = {

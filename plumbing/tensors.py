@@ -13,11 +13,17 @@ from torch import Tensor
 from plumbing.errors import BadFile, is_out_of_memory
 from plumbing.files import atomic
 
-DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+STANDARD_NAMES = {
+    **{"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "C64": torch.cfloat},
+    **{"I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8, "U8": torch.uint8},
+    "BOOL": torch.bool,
+}
+# Any other type goes by torch's name for it.
+DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)} | STANDARD_NAMES
 
 
 def raw_bytes(tensor: Tensor) -> memoryview:
-    return tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().data
+    return tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data
 
 
 def tensor_digest(tensors: Mapping[str, Tensor]) -> str:
@@ -45,7 +51,7 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str,
 
 
 def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """The floating-point tensors of a safetensors file, and its metadata."""
+    """The tensors of a safetensors file, if torch has their type, and its metadata."""
     size, tensors = path.stat().st_size, {}
     with path.open("rb") as file:
         try:

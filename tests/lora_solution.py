@@ -2,7 +2,6 @@
 
 from contextlib import contextmanager
 
-import torch
 from torch import nn
 
 
@@ -28,8 +27,7 @@ class Adapters(nn.Module):
     def __init__(self, model, widths, normalize, up_std=0.0):
         super().__init__()
         self.c_attn = nn.ModuleList(LoRA(model.config.n_embd, widths[0]) for _ in model.h)
-        if torch.get_default_device().type != "meta":
-            self.to(model.device)
+        self.to(model.device)
 
     def freeze_lowest(self, share):
         self.c_attn[: int(share * len(self.c_attn))].requires_grad_(False)

@@ -12,6 +12,7 @@ from data import Encoded
 from gpt2 import GPT2, Config
 from lamol import LamolRecipe
 from lamol import backward as lamol_backward
+from plumbing.devices import blank_weights
 from plumbing.errors import UserError
 from plumbing.workers import backward_together, from_leader, n_workers, share_weights
 from speed import tune
@@ -32,9 +33,9 @@ def help_leader(device: torch.device) -> None:
                 plugged.close()
                 eos = {"<|endoftext|>": message["eos"]}  # steps come as tokens, so this is all that it has to know
                 tokenizer = tiktoken.Encoding("unused", pat_str=".", mergeable_ranks={b" ": 0}, special_tokens=eos)
-                with torch.device("meta"):
+                with blank_weights():
                     model = GPT2(build(Config, message["config"]), tokenizer)
-                tune(model.to_empty(device=device))
+                tune(model.to(device))
                 plugged.enter_context(plugged_in(model, message["shape"] and Adapters(model, *message["shape"])))
             elif "backward" in message:
                 if message["backward"] == "lamol.backward":
@@ -45,7 +46,7 @@ def help_leader(device: torch.device) -> None:
                     raise UserError(f"This worker cannot run {message['backward']}. Train without torchrun.")
                 for name, weight in model.named_parameters():
                     weight.requires_grad_(name in message["learning"])
-                share_weights(model)
+                share_weights(model.train())
             else:
                 examples, dropout = message["step"]
                 backward_together(model, backward, message["seed"], [Encoded(**each) for each in examples], dropout)

@@ -8,7 +8,7 @@ import torch
 
 from adapter import Adapters, plugged_in, restore
 from gpt2 import GPT2
-from plumbing.devices import seeded
+from plumbing.devices import blank_weights, seeded
 from speed import untuned
 
 N_NUMBERS = 8  # of each kind
@@ -20,7 +20,7 @@ def fixed_output(model: GPT2, adapters: Adapters | None) -> tuple[float, ...]:
     states: list[torch.Tensor] = []
     hook = model.ln_f.register_forward_hook(lambda _module, _inputs, x: states.append(x[-1]))
     with hook, untuned(model), plugged_in(model, adapters), seeded(0, model.device):
-        logits = model.logits(range(1, 9))[-1]
+        logits = model.eval().logits(range(1, 9))[-1]
     numbers = [*(state[:N_NUMBERS] for state in states[-1:]), (logits - logits.mean())[:N_NUMBERS]]
     return tuple(float(f"{number:.5g}") for number in torch.cat(numbers).tolist())
 
@@ -29,11 +29,12 @@ def design_of(model: GPT2, shape: tuple[tuple[int, int], bool] | None) -> tuple[
     """From the stock backbone, with fixed weights in any adapters, so that it is one for all seeds."""
     if not shape:
         return fixed_output(model, None)
-    with torch.device("meta"):
-        sizes = {name: t.shape for name, t in Adapters(model, *shape).state_dict().items()}
+    with blank_weights():
+        adapters = Adapters(model, *shape).requires_grad_(False)
     noise = np.random.RandomState(0).randn(10_007)  # which numpy never changes. A prime, so that no two rows are alike
-    tensors = {name: torch.tensor(np.resize(noise / (1, *size)[-1] ** 0.5, size)) for name, size in sizes.items()}
-    return fixed_output(model, restore(model, tensors, *shape))
+    for weight in adapters.parameters():
+        weight.copy_(torch.tensor(np.resize(noise / (1, *weight.shape)[-1] ** 0.5, weight.shape)))
+    return fixed_output(model, restore(model, adapters.state_dict(), *shape))
 
 
 def same_design(old: Sequence[float] | None, new: Sequence[float] | None) -> bool:
