@@ -13,9 +13,8 @@ from pathlib import Path
 import torch
 
 from app.commands.answering import LoadedRun, Reply, as_example, load_run, reply_to
-from app.commands.flags import as_words, train_flags
-from app.commands.stream import learn_tasks
-from app.commands.train import choose_recipe, start_learning
+from app.commands.flags import as_words, path
+from app.store.results import Results
 from app.tasks.builtin import CORPORA, SAMPLE_FOLDER, DataFolder, find_data
 from app.tasks.names import parse_task
 from app.tasks.own_files import OwnFiles
@@ -23,6 +22,7 @@ from app.tasks.own_task import OwnTask
 from data import Example, Task
 from plumbing.errors import BadArgument, UserError
 from plumbing.process import explained
+from train import main as train_main
 
 __all__ = ["LoadedRun", "Reply", "UserError", "answer", "learn", "load_run", "load_task"]
 Input = str | tuple[str, str] | Mapping[str, object]
@@ -31,8 +31,9 @@ Input = str | tuple[str, str] | Mapping[str, object]
 @torch.inference_mode(False)  # which also undoes a caller's torch.no_grad()
 def learn(folder: str | Path, *tasks: str | Path, **flags: object) -> dict[str, dict[str, float]]:
     """`python train.py --out FOLDER --tasks TASKS`, with `batch_size=8` for `--batch-size 8`. Returns the scores."""
-    run = learn_tasks(train_flags(as_words(out=folder, tasks=tasks, **flags)), choose_recipe, start_learning)
-    return {task: score.percents for task, score in run.results.named.scores.items()}
+    train_main(as_words(out=folder, tasks=tasks, **flags))
+    results = Results.read(path(str(folder)) / "results.json", None)
+    return {task: score.percents for task, score in results.named.scores.items()}
 
 
 @explained()

@@ -47,7 +47,8 @@ def mean_states(model: GPT2, texts: Sequence[str], length: int | None) -> Tensor
     tokenized = (tokenize(model, text) for text in texts)
     sequences = [(model.eos, *(without_middle(t, length) if length else t[:N_FIRST_TOKENS])) for t in tokenized]
     distinct = sorted(set(sequences), key=lambda sequence: (len(sequence), sequence))
-    depths, means = [round(share * len(model.h)) for share in DEPTHS], list[Tensor]()
+    depths = [round(share * len(model.h)) for share in DEPTHS]
+    means = list[Tensor]()
     for chunk in chunks([len(sequence) for sequence in distinct], limits(model.device).batch_cells):
         lengths = [len(sequence) - 1 for sequence in distinct[chunk]]
         batch = pack([list(sequence) for sequence in distinct[chunk]], lengths, model.device)
@@ -81,7 +82,8 @@ def whitened(x: Tensor, root: Tensor) -> Tensor:  # (rows, F) -> (rows, F)
 def reach(x: Sequence[Tensor]) -> Tensor:
     """How far 19 in 20 new texts lie from their nearest label. A fifth of ours stand for those, being left out."""
     means, covariance = moments([rows[torch.arange(len(rows)) % 5 != 1] for rows in x])
-    new, root = torch.cat([rows[1::5] for rows in x]), root_of(covariance, TO_SPHERE)
+    new = torch.cat([rows[1::5] for rows in x])
+    root = root_of(covariance, TO_SPHERE)
     distances = torch.cdist(whitened(new, root), whitened(means, root)).amin(1).float()
     return distances.quantile(0.95) if len(new) else torch.tensor(torch.inf)
 
@@ -91,7 +93,8 @@ def route_statistics(model: GPT2, task: Task) -> dict[str, Tensor]:
     groups: dict[int, list[Example]] = {}  # by the label's place in task.labels
     for example in task.examples:
         groups.setdefault(task.labels.index(example.answers[0]) if task.labels else -1, []).append(example)
-    most, length = N_PER_LABEL if task.labels else N_TEXTS, model.config.n_positions - 1  # all that adapters can read
+    most = N_PER_LABEL if task.labels else N_TEXTS
+    length = model.config.n_positions - 1  # all that adapters can read
     found = {"labels": torch.tensor(list(groups)).float(), "length": torch.tensor(float(length))}
     for view, text_of in VIEWS.items():
         if view == "context" or any(example.question for example in task.examples):  # or else the two are one
@@ -123,13 +126,16 @@ class Nearest(NamedTuple):
 
 class Router:
     def __init__(self, model: GPT2, by_task: Mapping[str, Mapping[str, Tensor]], context_only: bool = False) -> None:
-        self.model, self.by_task, self.context_only = model, dict(sorted(by_task.items())), context_only
+        self.model = model
+        self.by_task = dict(sorted(by_task.items()))
+        self.context_only = context_only
         self.labels = [
             (task, int(place)) for task, stored in self.by_task.items() for place in stored.get("labels", [-1])
         ]
         self.is_closed = torch.tensor([place >= 0 for _, place in self.labels])
         self.lengths = [int(by_task[task].get("length", 0)) or None for task, _ in self.labels]
-        C, self.is_whole = model.config.n_embd, all("labels" in stored for stored in by_task.values())
+        C = model.config.n_embd
+        self.is_whole = all("labels" in stored for stored in by_task.values())
         self.used: slice = slice(None) if self.is_whole else slice(C, 2 * C)  # the features that every task has
         self.spaces: dict[str, tuple[Tensor, Tensor]] = {}  # by view
         self.features: dict[tuple[str, int | None], Tensor] = {}  # by text and length. Routers may share these
@@ -139,7 +145,8 @@ class Router:
 
     def space(self, view: str) -> tuple[Tensor, Tensor]:
         """The root of the tasks' mean covariance, and all their labels' whitened means (L, F)."""
-        means, pooled = [], torch.zeros((), dtype=torch.double)
+        means = []
+        pooled = torch.zeros((), dtype=torch.double)
         for stored in self.by_task.values():
             of_task, covariance = unpack(stored, view, self.used)
             means.append(of_task)
@@ -201,7 +208,8 @@ class Router:
         def squared_distances(points: Tensor, means: Tensor) -> Tensor:
             """Most of a distance is the wording, which lies off the span of the means and is the same for each."""
             span = torch.linalg.qr((means[1:] - means[0]).T).Q  # (F, L - 1)
-            within, whole = torch.cdist(points @ span, means @ span), torch.cdist(points, means)
+            within = torch.cdist(points @ span, means @ span)
+            whole = torch.cdist(points, means)
             return torch.lerp(within.square(), whole.square(), OFF_SPAN).clamp(min=1e-12)
 
         if len(self.labels) == 1:  # a ratio needs two
@@ -214,7 +222,9 @@ class Router:
 @torch.no_grad()
 def answer_log_probs(model: GPT2, learnt: Learnt, examples: Sequence[Example]) -> Tensor:  # (examples,)
     """How likely a task finds each example's first answer: a label as a whole, and an open answer per token."""
-    form, encoded, found = learnt.form, {}, torch.full((len(examples),), -torch.inf, dtype=torch.double)
+    form = learnt.form
+    encoded = {}
+    found = torch.full((len(examples),), -torch.inf, dtype=torch.double)
     for row, example in enumerate(examples):
         with suppress(NoRoom):
             encoded[row] = form.encode(model, example)
@@ -235,7 +245,8 @@ def choose_tasks(
     scores = [{rival: ANGLE_WEIGHT * cosine for rival, cosine in shortlist.items()} for shortlist in shortlists]
     disputed = [row for row, shortlist in enumerate(shortlists) if len({rival.task for rival in shortlist}) > 1]
     for task in sorted({rival.task for row in disputed for rival in shortlists[row]}):
-        learnt, own = learnt_of(task), [(row, r) for row in disputed for r in shortlists[row] if r.task == task]
+        learnt = learnt_of(task)
+        own = [(row, r) for row in disputed for r in shortlists[row] if r.task == task]
         answered = [replace(examples[row], answers=(learnt.form.labels[rival.label],)) for row, rival in own]
         for (row, rival), log_prob in zip(own, answer_log_probs(model, learnt, answered).tolist(), strict=True):
             scores[row][rival] += log_prob
@@ -244,7 +255,8 @@ def choose_tasks(
 
 def confidences(model: GPT2, router: Router | None, learnt: Learnt, answered: Sequence[Example]) -> list[float]:
     """The probability that the router gives to each answer's label, times that which the model gives to the answer."""
-    log_probs, labels = answer_log_probs(model, learnt, answered), learnt.form.labels
+    log_probs = answer_log_probs(model, learnt, answered)
+    labels = learnt.form.labels
     if router:
         places = {column: place for column, (task, place) in enumerate(router.labels) if task == learnt.name}
         columns = {labels[place] if labels else None: column for column, place in places.items()}
@@ -262,7 +274,8 @@ class Verdict(NamedTuple):
 
 def choose_labels(model: GPT2, router: Router, learnt: Learnt, examples: Sequence[Example]) -> list[Verdict]:
     """Where the adapters and the task's own router disagree, the label with the highest confidence wins."""
-    labels, said = [learnt.form.labels[place] for _, place in router.labels], predict(model, learnt, examples)
+    labels = [learnt.form.labels[place] for _, place in router.labels]
+    said = predict(model, learnt, examples)
     likeliest = router.log_probs(examples).topk(min(N_CANDIDATES, len(labels))).indices.tolist()
     rivals = [
         (row, label)

@@ -15,9 +15,9 @@ from unittest.mock import patch
 
 import torch
 
+from app.commands.answering import LoadedRun
 from app.commands.flags import count
 from app.store.hardware import hardware
-from app.store.run import Run
 from bench.harness import Apart, Steps, cut, length, parser_for, print_ratios, read_run, workload
 from bench.sides import CPU, Ours, Peer, peer_precisions
 from data import batches
@@ -44,8 +44,12 @@ def matmul_rate(device: torch.device) -> float:
 
 def useful_flops(model: GPT2, widths: Sequence[int], steps: Steps) -> int:
     """The products with weights that our steps need. Attention's own products are not counted."""
-    C, layers, total = model.config.n_embd, model.config.n_layer, 0
-    qkv, rest, adapters = 3 * C * C, 9 * C * C, 2 * C * sum(widths)
+    C = model.config.n_embd
+    layers = model.config.n_layer
+    total = 0
+    qkv = 3 * C * C
+    rest = 9 * C * C
+    adapters = 2 * C * sum(widths)
     for batch, _ in (part for step in steps for part in batches(step, CPU)):
         T, N = len(batch.tokens), len(batch.outputs)
         # A frozen weight takes 2 operations forward and 2 backward; a trained one 2 more for its gradient.
@@ -60,14 +64,14 @@ def padding(steps: Steps) -> float:
     return 1 - sum(map(sum, lengths)) / sum(len(step) * max(step) for step in lengths)
 
 
-def race(run: Run, task: str, flags: Namespace, device: torch.device) -> dict[str, float]:
+def race(loaded: LoadedRun, task: str, flags: Namespace, device: torch.device) -> dict[str, float]:
     """Print one task's speeds, and return its ratios."""
-    steps, questions = workload(run, task, flags)
+    steps, questions = workload(loaded, task, flags)
     examples = [example for step in steps for example in step]
     by_length = cut(sorted(examples, key=length), len(steps[0]))
     at_random = cut(random.Random(0).sample(examples, len(examples)), len(steps[0]))
 
-    files = run.model_place(), run.weights.path(task)
+    files = loaded.run.manifest.model, loaded.run.weights.path(task)
     precisions = peer_precisions(device)
     # In bfloat16 the two sides round differently, which changes some answers.
     tolerance, most_changed = (1e-3, 0.0) if precisions == ["float32"] else (0.1, 0.1)
@@ -78,7 +82,8 @@ def race(run: Run, task: str, flags: Namespace, device: torch.device) -> dict[st
         losses = [side.timed("train", steps[:1])[0][0] for side in (ours, *peers.values())]
         if len(set(sizes)) > 1 or not math.isclose(losses[0], losses[1], rel_tol=tolerance, abs_tol=tolerance / 100):
             sys.exit(f"{task}: the two sides differ: parameters {sizes}, loss {losses}")
-        texts, first = ours.timed("answer", questions)[0], flags.peer_batch_sizes[0]
+        texts = ours.timed("answer", questions)[0]
+        first = flags.peer_batch_sizes[0]
         answered = {name: peer.timed("answer", questions, first) for name, peer in peers.items()}
 
         # The peer gets its fastest precision for either job, whatever that does to its results.
@@ -111,9 +116,9 @@ def race(run: Run, task: str, flags: Namespace, device: torch.device) -> dict[st
     for name, values in speeds.items():
         print(f"  {name:<26} {median(values):6.2f} ({min(values):.2f} to {max(values):.2f})")
     train, grouped, shuffled, answers, their_answers = map(median, speeds.values())
-    shape = run.records[task].settings.shape
+    shape = loaded.run.records[task].settings.shape
     assert shape
-    flops = useful_flops(run.model, shape[0], steps) * train / len(examples)
+    flops = useful_flops(loaded.model, shape[0], steps) * train / len(examples)
     tried = ", ".join(f"{size}: {len(questions) / seconds:.2f}" for size, (_, seconds) in trials.items())
     print(f"  the peer is fastest in {to_train} for training, and in {to_answer} for answering")
     print(f"  the peer answers in batches of {best}, the best of one try each ({tried})")
@@ -138,15 +143,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     with command():
         if not find_spec("adapters") or not find_spec("transformers"):
             raise UserError("The peer is not installed. Run: pip install -r requirements-dev.txt")
-        run = read_run(flags.run, flags.data_dir, CPU)
-        if any(record.settings.shape and 0 in record.settings.shape[0] for record in run.records.values()):
+        loaded = read_run(flags.run, flags.data_dir, CPU)
+        if any(record.settings.shape and 0 in record.settings.shape[0] for record in loaded.run.records.values()):
             raise UserError(f"{flags.run} leaves an adapter out. The comparison needs a run with both.")
         device = pick_device(flags.device)
         # A CPU that has bfloat16 is timed in float32 too, since most laptops have only that.
         for settings in [{}, {"LIFELONG_PLAIN_CPU": "1"}][: 1 + (device == CPU and has_bfloat16(device))]:
             with patch.dict(os.environ, settings):
                 print(f"\nOn {hardware(device)}")
-                print_ratios({task: race(run, task, flags, device) for task in run.records})
+                print_ratios({task: race(loaded, task, flags, device) for task in loaded.run.records})
 
 
 if __name__ == "__main__":

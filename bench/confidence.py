@@ -50,9 +50,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--data-dir", metavar="DIR", help=DATA_DIR_HELP)
     flags = parser.parse_args(argv)
     with command():
-        run = read_run(flags.run, flags.data_dir, pick_device(None))
-        loaded, built_in = LoadedRun(run), DataFolder(find_data(flags.data_dir))
-        by_task = {task: subset(run.examples(task, flags.split)[0], flags.limit) for task in loaded.tasks}
+        loaded = read_run(flags.run, flags.data_dir, pick_device(None))
+        built_in = DataFolder(find_data(flags.data_dir))
+        by_task = {task: subset(loaded.run.data.examples(task, flags.split)[0], flags.limit) for task in loaded.tasks}
         answered = ask(loaded, [example for some in by_task.values() for example in some])
         known, right, wrong = ([v for v, ok in answered if ok in kind] for kind in ({True, False}, {True}, {False}))
         for low, high in pairwise(BANDS):

@@ -12,7 +12,9 @@ from typing import Any
 
 import torch
 
+from app.commands.answering import LoadedRun
 from app.commands.flags import count
+from app.store.backbone import Backbone
 from app.store.run import Run
 from app.tasks.source import load
 from data import Encoded, encode_all, plan_epoch
@@ -63,12 +65,10 @@ def parser_for(name: str, description: str | None, steps: int, answers: int) -> 
     return parser
 
 
-def read_run(folder: Path, data_dir: str | None, device: torch.device) -> Run:
+def read_run(folder: Path, data_dir: str | None, device: torch.device) -> LoadedRun:
     run = Run(folder, "adapters", data_dir)
     run.require()
-    run.load_backbone(None, device)
-    run.read()
-    return run
+    return LoadedRun(run, Backbone(run, None, device).model)
 
 
 def length(example: Encoded) -> int:
@@ -86,12 +86,14 @@ def windows(ordered: list[Encoded], n_windows: int, size: int) -> list[Encoded]:
     return [example for start in starts for example in ordered[start : start + size]]
 
 
-def workload(run: Run, task: str, flags: argparse.Namespace) -> tuple[Steps, list[Encoded]]:
+def workload(loaded: LoadedRun, task: str, flags: argparse.Namespace) -> tuple[Steps, list[Encoded]]:
     """Training steps, from short examples to long ones and shuffled as train.py would, and test examples."""
+    run = loaded.run
     record = run.records[task]
-    source, recipe = run.source(task, record.settings.sample), record.settings.recipe
+    source = run.data.source(task, record.settings.sample)
+    recipe = record.settings.recipe
     size, share = recipe.batch_size, recipe.share
-    train, test = (encode_all(run.model, record.form, load(source, task, split)[0]) for split in ("train", "test"))
+    train, test = (encode_all(loaded.model, record.form, load(source, task, split)[0]) for split in ("train", "test"))
     groups = sorted(plan_epoch(train, 1, share, seed=0), key=lambda group: mean(map(length, group)))
     chosen = windows([example for group in groups for example in group], flags.steps, size)
     steps = cut([example for group in plan_epoch(chosen, 1, share, seed=0) for example in group], size)

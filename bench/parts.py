@@ -33,7 +33,9 @@ def main(argv: Sequence[str] | None = None) -> None:
             for split in ("train", "test"):  # two labels for each part
                 rows = ({"text": f"{split} {n}", "label": f"kind {n % (2 * n_parts)}"} for n in range(10 * n_parts))
                 write_json_lines(Path(scratch, "rows", f"{split}.jsonl"), rows)
-            run, model, started = Path(scratch, str(n_parts)), flags.model or Path(scratch, "model"), time.monotonic()
+            run = Path(scratch, str(n_parts))
+            model = flags.model or Path(scratch, "model")
+            started = time.monotonic()
             with (
                 patch.object(weights, "load_tensors", wraps=weights.load_tensors) as reads,
                 patch.object(own_files, "read_entries", wraps=own_files.read_entries) as parses,
@@ -41,7 +43,8 @@ def main(argv: Sequence[str] | None = None) -> None:
                 redirect_stderr(nowhere),
             ):
                 learn(run, Path(scratch, "rows"), parts=n_parts, epochs=1, model=model, device=flags.device)
-            seconds, stages = time.monotonic() - started, finished_results(run).routed.stages
+            seconds = time.monotonic() - started
+            stages = finished_results(run).routed.stages
             scored = sum(len(stage.scores) for stage in stages)
             print(f"{n_parts:5}{scored:18}{reads.call_count:19}{parses.call_count:14}{seconds:9.1f}")
 

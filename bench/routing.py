@@ -37,7 +37,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         }
         tasks = [Task(t, load(s, t, "train")[0], s.grading(t).labels) for t, s in sources.items()]
         by_task = {task.name: route_statistics(model, task) for task in tasks}
-        router, shares = Router(model, by_task, flags.context_only), []
+        router = Router(model, by_task, flags.context_only)
+        shares = []
         for task, source in sources.items():
             chosen = [nearest.task for nearest in router(load(source, task, flags.split, flags.limit)[0])]
             shares.append(100 * chosen.count(task) / len(chosen))

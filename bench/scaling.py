@@ -15,7 +15,6 @@ from dataclasses import asdict
 from pathlib import Path
 
 from app.commands.flags import DATA_DIR_HELP, count
-from app.commands.train import main as train
 from app.store.results import finished_results
 from app.tasks.builtin import DataFolder, find_data
 from bench.harness import Apart
@@ -24,10 +23,12 @@ from plumbing.files import write_json
 from plumbing.hub import find_model
 from plumbing.process import command
 from plumbing.tensors import write_tensors
+from train import main as train
 
 
 def write_small_model(folder: Path) -> None:
-    files, config = find_model("gpt2"), Config(n_layer=1, n_head=2, n_embd=32)
+    files = find_model("gpt2")
+    config = Config(n_layer=1, n_head=2, n_embd=32)
     write_json(folder / "config.json", asdict(config) | {"model_type": "gpt2"})
     for name in ("vocab.json", "merges.txt"):
         shutil.copyfile(files.paths[name], folder / name)
@@ -52,7 +53,7 @@ def write_copies(source: DataFolder, target: DataFolder, copies: int) -> None:
 class Command:
     def run(self, argv: list[str]) -> None:
         with open(os.devnull, "w", encoding="utf-8") as nowhere, redirect_stdout(nowhere), redirect_stderr(nowhere):
-            train(argv)
+            command()(train)(argv)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -69,7 +70,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             words = ["--tasks", "sst", "--model", model, "--data-dir", data, "--out", run, "--device", "cpu"]
             with Apart(Command) as side:
                 side.peak_gigabytes()  # so that starting Python is not timed
-                seconds, peak = side.timed("run", [str(word) for word in words])[1], side.peak_gigabytes()
+                seconds = side.timed("run", [str(word) for word in words])[1]
+                peak = side.peak_gigabytes()
             entry = finished_results(run).entries["sst"]
             training, scoring = entry.times.train_seconds, entry.times.score_seconds
             print(f"{entry.trained_on.examples:8,}{seconds:11.1f}{training:12}{scoring:11}{peak:9.2f}")

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.nn.attention import sdpa_kernel
 
 from adapter import plugged_in, restore
+from app.store.file_format import load_tensors
 from app.store.record import TaskRecord
-from app.store.sealed import load_tensors
 from app.store.weights import weights_of
 from data import Encoded, detokenize
 from evaluate import answer
@@ -71,7 +71,8 @@ class Ours(Side):
     ) -> None:
         if keep_memory:
             keep_freed_memory()  # as the commands do
-        self.model, weights = tune(load_gpt2(model_place, device)), self.read(adapter_path)
+        self.model = tune(load_gpt2(model_place, device))
+        weights = self.read(adapter_path)
         adapters = restore(self.model, weights, self.recipe.widths, self.recipe.normalize)
         self.plug = plugged_in(self.model, adapters.requires_grad_(True))
         self.plug.__enter__()  # for the life of the process
@@ -100,7 +101,8 @@ class Peer(Side):
         self.model.transformer.wte.weight = nn.Parameter(embedding)
         self.model.lm_head.weight = nn.Parameter(embedding[: self.ours.config.vocab_size])
         adapters.init(self.model)
-        channels, widths = self.ours.config.n_embd, self.recipe.widths
+        channels = self.ours.config.n_embd
+        widths = self.recipe.widths
         configs = [
             adapters.BnConfig(
                 mh_adapter=first, output_adapter=not first, reduction_factor=channels / width, non_linearity="relu"
@@ -137,7 +139,9 @@ class Peer(Side):
 
     def answer(self, examples: list[Encoded], batch_size: int) -> list[str]:
         self.model.set_active_adapters("task", skip_layers=self.untrained)  # which add nothing, as we skip them too
-        limit, eos, answers = self.limit, self.ours.eos, {}
+        limit = self.limit
+        eos = self.ours.eos
+        answers = {}
         prompts = [example.prompt for example in examples]
         order = sorted(range(len(prompts)), key=lambda i: len(prompts[i]))
         for start in range(0, len(order), batch_size):

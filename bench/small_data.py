@@ -10,9 +10,9 @@ from statistics import mean
 
 from api import learn
 from app.commands.flags import DATA_DIR_HELP, count
-from app.store.logs import predictions_path
+from app.store.file_format import build
 from app.store.results import finished_results
-from app.store.sealed import build
+from app.store.texts import predictions_path
 from app.tasks.builtin import DataFolder, find_data
 from app.tasks.names import files_at
 from app.tasks.own_files import OwnFiles
@@ -30,14 +30,13 @@ def rows_of(name: str, cases: Path, data_dir: Path) -> dict[str, list[Example]]:
         rows, test = (DataFolder(data_dir).read(name, split) for split in ("train", "test"))
     else:
         files = OwnFiles(files_at(str(cases / name.replace("11", "77"))), {})
-        rows, test = files.as_written, files.read_file(Path(files.files["test"]))
+        rows = files.as_written
+        test = files.read_file(Path(files.files["test"]))
     if not name.startswith("banking"):
         return {"train": rows[:200], "dev": rows[200:], "test": test}
     labels = list(dict.fromkeys(row.answers for row in rows))[: int(name[-2:])]
-    seen, splits = (
-        Counter[tuple[str, ...]](),
-        {"train": [], "dev": [], "test": [r for r in test if r.answers in labels]},
-    )
+    seen = Counter[tuple[str, ...]]()
+    splits = {"train": [], "dev": [], "test": [r for r in test if r.answers in labels]}
     for row in random.Random(0).sample(rows, len(rows)):
         seen[row.answers] += 1
         if row.answers in labels:
@@ -76,7 +75,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             raise UserError("scikit-learn is not installed. Run: pip install -r requirements-dev.txt")
         table = {}
         for name in flags.sets:
-            splits, paths = rows_of(name, flags.cases, find_data(flags.data_dir)), []
+            splits = rows_of(name, flags.cases, find_data(flags.data_dir))
+            paths = []
             for split, rows in splits.items():
                 if split != "train":
                     splits[split] = random.Random(0).sample(rows, min(len(rows), flags.scored))
@@ -84,7 +84,9 @@ def main(argv: Sequence[str] | None = None) -> None:
                 write_json_lines(paths[-1], ({"text": row.context, "label": row.answers[0]} for row in splits[split]))
             learn(flags.out / name, f"mine={','.join(map(str, paths))}", split=flags.split, model=flags.model)
             score = finished_results(flags.out / name).named.scores["mine"]
-            answered = read_json_lines(predictions_path(flags.out / name, "mine", score.way))  # those that were scored
+            answered = read_json_lines(
+                predictions_path(flags.out / name, "mine", score.setup)
+            )  # those that were scored
             scored = [build(Example, row) for row in answered]
             table[name] = [
                 score.main,

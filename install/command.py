@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from importlib import import_module
 from importlib.metadata import version
 
+from plumbing.process import command
+
 COMMANDS = {
     "train": "learn a stream of tasks, each in its own adapters",
     "lamol": "learn a stream of tasks in one model: the baseline and its bounds",
@@ -22,7 +24,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, about in COMMANDS.items():
         commands.add_parser(name, help=about)
-    import_module(f"lifelong_gpt.app.commands.{parser.parse_args(words[:1]).command}").main(words[1:])
+    name = parser.parse_args(words[:1]).command
+    module = f"lifelong_gpt.{name}" if name in ("train", "lamol") else f"lifelong_gpt.app.commands.{name}"
+    with command():
+        import_module(module).main(words[1:])
 
 
 if __name__ == "__main__":

@@ -42,7 +42,8 @@ class Progress:
         self.first: tuple[int, float] | None = None  # the first count and its time, since work may be resumed
         self.live = sys.stderr.isatty()
         self.started = self.shown = time.monotonic()
-        self.work, self.quiet = 0, quiet  # a quiet one says nothing about work that is soon over
+        self.work = 0
+        self.quiet = quiet  # a quiet one says nothing about work that is soon over
         self.losses: list[Tensor] = []  # since the last line, which shows their mean. Only then is one read from a GPU
 
     def update(self, done: int, work: int = 1, loss: Tensor | None = None) -> None:
@@ -63,4 +64,5 @@ class Progress:
         line = "  ".join(parts)
         end = "" if self.live and done != self.total else "\n"
         say(f"{line:<72}" if self.live else line, "\r" * self.live, end)
-        self.shown, self.losses = now, []
+        self.shown = now
+        self.losses = []

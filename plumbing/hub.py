@@ -79,7 +79,8 @@ def find_model(name_or_folder: str) -> ModelFiles:
             f"one of {', '.join(SHORT_NAMES)}, or a Hugging Face name of the form OWNER/MODEL."
         )
     endpoint = (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
-    sha256, token = WEIGHTS_SHA256.get(repository), os.environ.get("HF_TOKEN", "").strip()
+    sha256 = WEIGHTS_SHA256.get(repository)
+    token = os.environ.get("HF_TOKEN", "").strip()
 
     def from_hub(name: str, path: Path) -> None:
         if os.environ.get("HF_HUB_OFFLINE", "").lower() in ("1", "true", "yes", "on"):

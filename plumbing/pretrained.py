@@ -54,7 +54,8 @@ def read_vocabulary(path: Path) -> dict[str, Any]:
 
 def merged_tokens(path: Path, lines: Iterable[str], unit: str) -> list[str]:
     """The token that each merge makes. Its two parts are bytes, or tokens that earlier merges have made."""
-    tokens, merged = set(byte_alphabet()), []
+    tokens = set(byte_alphabet())
+    merged = []
     for number, line in enumerate(lines, start=1):
         if line and not line.startswith("#version"):
             if len(parts := line.split(" ")) != 2 or not tokens.issuperset(parts):
@@ -123,7 +124,8 @@ class ModelFiles:
         return {key: config[key] for key in (*SIZES, "layer_norm_epsilon") if key in config}
 
     def tokenizer(self) -> tiktoken.Encoding:
-        path, alphabet = self.paths.get("vocab.json") or self.paths["tokenizer.json"], byte_alphabet()
+        path = self.paths.get("vocab.json") or self.paths["tokenizer.json"]
+        alphabet = byte_alphabet()
         with with_advice(self.advice):
             if merges_path := self.paths.get("merges.txt"):
                 vocab, merged = read_vocabulary(path), read_merges(merges_path)
@@ -140,7 +142,8 @@ class ModelFiles:
 
     def weights(self, shapes: dict[str, tuple[int, ...]]) -> dict[str, Tensor]:
         """The tensors that `shapes` names, in float32 and laid out for nn.Linear."""
-        path, weights = self.paths.get(INDEX) or self.paths["model.safetensors"], {}
+        path = self.paths.get(INDEX) or self.paths["model.safetensors"]
+        weights = {}
         with with_advice(self.advice):
             shards = [shard for name, shard in self.paths.items() if name.endswith(".safetensors")]
             stored = {name: t for shard in shards for name, t in read_weights(shard, self.sha256).items()}

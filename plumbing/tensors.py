@@ -40,7 +40,8 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str,
     end = 0
     for name in sorted(tensors):
         tensor = tensors[name]
-        start, end = end, end + tensor.nbytes
+        start = end
+        end = end + tensor.nbytes
         header[name] = {"dtype": dtype_names[tensor.dtype], "shape": list(tensor.shape), "data_offsets": [start, end]}
     text = json.dumps(header, sort_keys=True).encode()
     text += b" " * (-len(text) % 8)
@@ -52,7 +53,8 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str,
 
 def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
     """The tensors of a safetensors file, if torch has their type, and its metadata."""
-    size, tensors = path.stat().st_size, {}
+    size = path.stat().st_size
+    tensors = {}
     with path.open("rb") as file:
         try:
             header_size = int.from_bytes(file.read(8), "little")
@@ -61,7 +63,8 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
             for name, entry in header.items():
                 if entry["dtype"] not in DTYPES:
                     continue
-                dtype, (start, end) = DTYPES[entry["dtype"]], entry["data_offsets"]
+                dtype = DTYPES[entry["dtype"]]
+                (start, end) = entry["data_offsets"]
                 fits = 0 <= start <= end <= size - 8 - header_size
                 if not fits or end - start != math.prod(entry["shape"]) * dtype.itemsize:
                     raise ValueError

@@ -8,9 +8,10 @@ from pathlib import Path
 import pytest
 import requests
 import torch
-from helpers import CPU, ROOT, write_tiny_model
+from helpers import CPU, ROOT, main_of, write_tiny_model
 
-from app.commands import lamol, train
+import lamol
+import train
 from app.tasks.builtin import SAMPLE_FOLDER, DataFolder
 from gpt2 import load_gpt2
 from plumbing import download, hub
@@ -101,7 +102,7 @@ def teach(quick, tmp_path):
     """Run train.py in this process, and return the run folder."""
 
     def run(tasks, *flags, out="run", data=("--sample",)):
-        train.main(["--tasks", *tasks.split(), "--out", str(tmp_path / out), *quick, *map(str, (*data, *flags))])
+        main_of(train)(["--tasks", *tasks.split(), "--out", str(tmp_path / out), *quick, *map(str, (*data, *flags))])
         return tmp_path / out
 
     return run
@@ -113,7 +114,7 @@ def study(tiny_folder, tmp_path):
 
     def run(tasks, *flags, out="run", data=("--sample",)):
         words = ["--tasks", *tasks.split(), "--out", tmp_path / out, "--model", tiny_folder, "--device", "cpu", *data]
-        lamol.main([str(word) for word in (*words, "--limit", 8, "--epochs", 2, *flags)])
+        main_of(lamol)([str(word) for word in (*words, "--limit", 8, "--epochs", 2, *flags)])
         return tmp_path / out
 
     return run

@@ -2,30 +2,33 @@
 
 from data import encode_all, form_of, stable_hash
 from evaluate import Learnt
+from train import Journal, fit
 from train import backward as answer_backward
-from train import fit
 
 STRENGTH = 100.0
 
 
-def lifelong(model, tasks, seed=0, checkpoint_of=lambda name, form: None, *_):
-    weights = list(model.requires_grad_(True).parameters())
-    anchors = []  # for each earlier task and weight: that weight, how much the task needs it, and its value then
+def lifelong(model, tasks, seed=0, earlier=(), journal=Journal()):
+    weights = dict(model.requires_grad_(True).named_parameters())
 
     def with_penalty(model, examples, dropout):
         loss, n_tokens = answer_backward(model, examples, dropout)
-        for weight, need, value in anchors:
-            (STRENGTH / 2 * (need * (weight - value) ** 2).sum()).backward()
+        for memory in (learnt.memory for learnt in earlier):
+            moves = [(memory[f"need {name}"], weight - memory[f"value {name}"]) for name, weight in weights.items()]
+            (STRENGTH / 2 * sum((need * move**2).sum() for need, move in moves)).backward()
         return loss, n_tokens
 
     for task, recipe in tasks:
         form = form_of(model, task, recipe.question_first, recipe.one_pass)
         examples = encode_all(model, form, task.examples)
-        fit(model, examples, recipe, stable_hash(seed, task.name), checkpoint_of(task.name, form), with_penalty)
-        needs, some = [0] * len(weights), examples[:64]
-        for example in some:  # the Fisher information's diagonal: the mean square of an example's gradient
+        journal.begin(task.name, form)
+        fit(model, examples, recipe, stable_hash(seed, task.name), journal, with_penalty)
+        memory = {f"value {name}": weight.detach().clone() for name, weight in weights.items()}
+        for example in (some := examples[:64]):  # the Fisher information's diagonal: a gradient's mean square
             answer_backward(model, [example])
-            needs = [need + weight.grad**2 / len(some) for need, weight in zip(needs, weights, strict=True)]
+            for name, weight in weights.items():
+                memory[f"need {name}"] = memory.get(f"need {name}", 0) + weight.grad**2 / len(some)
             model.zero_grad()
-        anchors += [(weight, need, weight.detach().clone()) for weight, need in zip(weights, needs, strict=True)]
-        yield Learnt(task.name, form, adapters=None)
+        learnt = Learnt(task.name, form, None, memory)
+        yield learnt
+        earlier = [*earlier, learnt]

@@ -54,6 +54,14 @@ def test_the_callers_random_numbers_go_on_undisturbed(flags, tmp_path):
     assert states() == before
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_learning_does_not_mind_that_the_caller_has_switched_gradients_off(folder, flags, tmp_path, mode):
+    with mode():
+        api.learn(tmp_path, "sst", "woz", **flags)
+        assert not torch.is_grad_enabled()
+    assert stored_bytes(tmp_path) == stored_bytes(folder)
+
+
 def test_two_threads_learn_what_each_learns_alone(flags, tmp_path):
     def learn(name):
         api.learn(tmp_path / name, "srl", recipe="paper", seed=len(name), **flags | {"epochs": 6})

@@ -135,8 +135,12 @@ def test_amazons_dev_split_is_a_tenth_of_its_training_file(real_data):
 
 def test_two_million_spaces_are_cut_before_they_are_tokenised(model, capsys):
     [example] = encode(model, [Example("a" + " " * 2_000_000 + "b", "", ("yes",))], 8)
-    assert example.context == tokenize(model, "a" + " " * 2000)[: len(example.context)]
-    assert len(example.context) > 1000 and "cut the end off 1" in capsys.readouterr().err
+    assert example.context == [
+        *tokenize(model, "a"),
+        *tokenize(model, "") * (len(example.context) - 2),
+        *tokenize(model, "b")[1:],
+    ]
+    assert len(example.context) > 1000 and "cut 1 of" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("length", [1500, 2_000_000])

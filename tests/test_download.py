@@ -10,7 +10,7 @@ import pytest
 import requests
 from helpers import CPU, results, write_tiny_model
 
-from app.store.run import backbone_name
+from app.store.backbone import KNOWN_BACKBONES
 from app.tasks.builtin import CORPORA, SAMPLE_FOLDER, download_folder
 from gpt2 import load_gpt2
 from plumbing import download
@@ -181,7 +181,7 @@ def test_a_file_of_weights_may_have_null_for_its_metadata(tmp_path, model):
 
 
 def test_the_published_models_are_known_by_name(real_folder):
-    assert backbone_name(digest(load_gpt2(str(real_folder), CPU))) == real_folder.name[:-1]
+    assert KNOWN_BACKBONES.get(digest(load_gpt2(str(real_folder), CPU))) == real_folder.name[:-1]
 
 
 @pytest.mark.parametrize("name", FILES)

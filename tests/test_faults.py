@@ -11,15 +11,15 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import CPU, main_of, on_call, results, stored_bytes, write_tickets, write_tiny_model
+from helpers import CPU, on_call, results, stored_bytes, write_tickets, write_tiny_model
 
 import api
 import lamol
 import train
 from app.commands.evaluate import main as evaluate_main
 from app.store import checkpoint
+from app.store.file_format import FORMAT
 from app.store.run import locked
-from app.store.sealed import FORMAT
 from gpt2 import load_gpt2
 from plumbing.tensors import read_tensors, write_tensors
 
@@ -66,11 +66,11 @@ def learn(teach, study):
 )
 def test_after_kill_9_the_same_command_ends_with_the_same_bytes(learn, monkeypatch, script, function, pattern):
     with monkeypatch.context() as patch:
-        patch.setattr(f"app.commands.{script.__name__}.main", (commands := []).append)
+        patch.setattr(script, "main", (commands := []).append)
         run = learn[script]("sst woz")
     processes = multiprocessing.get_context("forkserver")
     processes.set_forkserver_preload(["torch", "torch._dynamo"])  # imported once for all the victims
-    victim = processes.Process(target=run_until_killed, args=(main_of(script), commands[0], function, run, pattern))
+    victim = processes.Process(target=run_until_killed, args=(script.main, commands[0], function, run, pattern))
     victim.start()
     victim.join()
     assert victim.exitcode == -signal.SIGKILL

@@ -54,7 +54,7 @@ def test_it_answers_is_scored_and_reports_as_it_was_stored(capsys, name):
     report_main([name])
     out, err = capsys.readouterr()
     assert all(f"| {next(iter(scores.values())):.2f} (" in out for scores in before["scores"].values())
-    assert all("cut the middle" in line for line in err.splitlines())
+    assert all("too long for the model" in line for line in err.splitlines())
     evaluate_main([name, "--device", "cpu"])
     assert capsys.readouterr().out.count("measured") == len(before["tasks"]) and stored_bytes(run) == files
     assert results(run)["scores"] == before["scores"] and any(each["em"] for each in before["scores"].values())

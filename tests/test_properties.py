@@ -8,7 +8,7 @@ import pytest
 import torch
 from helpers import CPU, encode
 
-from app.store.sealed import load_tensors, save_tensors
+from app.store.file_format import load_tensors, save_tensors
 from app.tasks.builtin import CORPORA, SAMPLE_FOLDER
 from app.tasks.columns import parse_columns
 from app.tasks.names import parse_task

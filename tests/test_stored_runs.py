@@ -18,6 +18,7 @@ import train
 from app.commands.evaluate import main as evaluate_main
 from app.commands.report import main as report_main
 from app.reporting.compare import score_matrix
+from app.store.record import OlderForm
 from app.store.results import finished_results
 from app.store.weights import weights_of
 from plumbing.download import cache_home
@@ -166,7 +167,7 @@ def test_a_stopped_run_of_b4f24e3_ends_as_its_unbroken_one_did_and_takes_one_mor
     assert all(results(run)[key] == results(unbroken)[key] for key in ("tasks", "replay"))
     assert all(results(run)[key][stopped] == results(unbroken)[key][stopped] for key in ("settings", "trained_on"))
     assert results(run)["scoring"][stopped]["sha256"] == results(unbroken)["scoring"][stopped]["sha256"]
-    assert not api.load_run(run, device="cpu").learnt(stopped).form.cut_middle
+    assert isinstance(api.load_run(run, device="cpu").learnt(stopped).form, OlderForm)
     assert list(results(again(name, "woz"))["scores"]) == [*results(unbroken)["tasks"], "woz"]
 
 

@@ -13,8 +13,8 @@ import train
 from adapter import Adapter
 from app.commands.evaluate import main as evaluate_main
 from app.commands.summary import score_table
+from app.store import file_format
 from app.store import results as results_file
-from app.store import sealed
 from app.store.results import finished_results
 from app.store.run import locked
 from app.tasks.builtin import CORPORA
@@ -185,7 +185,7 @@ def test_changed_answers_are_noticed_and_the_task_is_scored_afresh(teach, capsys
 
 
 def test_a_backbone_that_thawed_is_noticed(teach, monkeypatch, tmp_path):
-    monkeypatch.setattr("app.store.run.load_gpt2", lambda *args: load_gpt2(*args).requires_grad_(True))
+    monkeypatch.setattr("app.store.backbone.load_gpt2", lambda *args: load_gpt2(*args).requires_grad_(True))
     with pytest.raises(RuntimeError, match="changed the backbone"):
         teach("sst")
     assert not list(tmp_path.glob("run/adapters/*"))
@@ -276,7 +276,7 @@ def test_a_damaged_adapter_is_refused_until_it_is_redone(teach, refused, damage)
 
 def test_a_later_format_or_a_broken_record_is_refused(teach, refused, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(sealed, "FORMAT", 2)
+        patch.setattr(file_format, "FORMAT", 2)
         later = teach("sst", out="later")
     assert "has format 2" in refused(rescore, later)
     run = teach("sst")

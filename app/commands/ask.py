@@ -95,7 +95,8 @@ def with_reply(fields: dict[str, Any], reply: Reply, confidence: bool) -> dict[s
 
 
 def as_table(rows: list[dict[str, Any]], delimiter: str) -> bytes:
-    names, text = list(dict.fromkeys(name for row in rows for name in row)), io.StringIO()
+    names = list(dict.fromkeys(name for row in rows for name in row))
+    text = io.StringIO()
     lines: list[list[Any]] = [names, *([row.get(name) for name in names] for row in rows)]
     csv.writer(text, delimiter=delimiter).writerows(map(spreadsheet_cell, line) for line in lines)
     return text.getvalue().encode("utf-8-sig", errors="backslashreplace")  # Excel needs the mark to see UTF-8
@@ -111,9 +112,9 @@ def opened(out: Path | None, private: bool) -> AbstractContextManager[BinaryIO]:
 def check_out(run: Run, out: Path, inputs: Path) -> None:
     if out.exists() and inputs.exists() and out.samefile(inputs):
         raise UserError(f"--out {out} would replace the inputs. Name another file.")
-    places = [*run.places.own.values(), *run.places.pending.values()]
+    places = [*run.manifest.own.values(), *run.manifest.pending.values()]
     needed = [Path(file) for place in places for file in place.files.values()]
-    needed += [path for task, folder in run.places.folders.items() for path in Path(folder, task).glob("*")]
+    needed += [path for task, folder in run.manifest.folders.items() for path in Path(folder, task).glob("*")]
     needed += [path for pattern in RUN_FILES for path in run.folder.glob(pattern)]
     if out.exists() and any(path.exists() and out.samefile(path) for path in needed):
         raise UserError(f"--out {out} would replace a file that {run.folder} needs. Name another file.")

@@ -5,8 +5,9 @@ from dataclasses import replace
 from itertools import combinations
 
 from app.commands.answering import LoadedRun
-from app.store.logs import read_probe
+from app.commands.summary import Notes
 from app.store.run import Run
+from app.store.texts import read_probe
 from data import Example
 from plumbing.console import warn
 from route import Router
@@ -21,7 +22,7 @@ def sent_to(router: Router, probes: dict[str, list[Example]]) -> dict[str, list[
 
 def are_parts_of_one(run: Run, one: str, other: str) -> bool:
     """Those share no label, so choosing between them is choosing a label."""
-    places = [run.places.own.get(task) for task in (one, other)]
+    places = [run.manifest.own.get(task) for task in (one, other)]
     return all(place and place.part for place in places) and one.rpartition("-")[0] == other.rpartition("-")[0]
 
 
@@ -35,19 +36,21 @@ def too_alike(run: Run, sent: dict[str, list[str]]) -> list[list[str]]:
     return [[a, b] for a, b in pairs if not are_parts_of_one(run, a, b)]
 
 
-def check_routing(loaded: LoadedRun, is_new: bool) -> None:
+def check_routing(loaded: LoadedRun, notes: Notes, is_new: bool) -> None:
     """Ask every task's probe with no task named. If the last task `is_new`, say what it has changed."""
-    run, tasks = loaded.run, loaded.run.results.tasks
+    run = loaded.run
+    tasks = loaded.run.results.tasks
     if run.is_baseline or len(tasks) < 2:
         return
-    probes, router = {task: read_probe(run.folder, task)[0] for task in tasks}, loaded.make_router(tasks)
+    probes = {task: read_probe(run.folder, task)[0] for task in tasks}
+    router = loaded.make_router(tasks)
     now = sent_to(router, probes)
     before = sent_to(loaded.make_router(tasks[:-1]), {task: probes[task] for task in tasks[:-1]}) if is_new else {}
     for task, earlier in before.items():
         if moved := [new for old, new in zip(earlier, now[task], strict=True) if old == task != new]:
             where = " or ".join(sorted(set(moved)))
             change = f"with no task named, {len(moved)} of {len(earlier)} examples asked are now nearer to {where}"
-            print(f"  {task}: {run.add_remark(task, change)}")
+            print(f"  {task}: {notes.add(task, change)}")
     bare = {task: [replace(example, question="") for example in probe] for task, probe in probes.items()}
     alike = {"question_and_context": too_alike(run, now), "context": too_alike(run, sent_to(router, bare))}
     run.results.alike = loaded.alike = {view: pairs for view, pairs in alike.items() if pairs}

@@ -1,15 +1,27 @@
 """The table of scores that each command ends with."""
 
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from statistics import mean
 
 from app.commands.flags import command_line
 from app.reporting.compare import caveats
-from app.store.results import Results
+from app.store.results import CARRIED_OVER, Results, Score
 from app.store.run import Run
-from app.store.scores import CARRIED_OVER, Score
 from app.tasks.builtin import CORPORA
 from plumbing.console import clock, printable
+
+
+@dataclass
+class Notes:
+    """What a command has found out for its closing table."""
+
+    measured: set[str] = field(default_factory=set)  # the tasks that it has scored
+    remarks: dict[str, list[str]] = field(default_factory=dict)  # by task, what else a reader of its score has to know
+
+    def add(self, task: str, remark: str) -> str:
+        self.remarks.setdefault(task, []).append(remark)
+        return remark
 
 
 def majority(score: Score) -> list[str]:
@@ -30,7 +42,7 @@ def aligned(rows: list[list[str]], sides: str) -> list[str]:
 
 def score_line(task: str, score: Score) -> str:
     percents = ", ".join(f"{metric} {percent:.2f}" for metric, percent in score.percents.items())
-    return "; ".join([f"{task}: {percents} on {score.data.examples:,} {score.way.split} examples", *majority(score)])
+    return "; ".join([f"{task}: {percents} on {score.data.examples:,} {score.setup.split} examples", *majority(score)])
 
 
 def routed_line(results: Results) -> str:
@@ -55,7 +67,8 @@ def score_table(results: Results, measured: Collection[str], remarks: Mapping[st
         if not (score := results.named.scores.get(task)):
             rows.append([task, "", "", "", "", "", "not scored"])
             continue
-        seconds, reasons = entry.times.train_seconds, list(caveats(results, task).values())
+        seconds = entry.times.train_seconds
+        reasons = list(caveats(results, task).values())
         paper = None if reasons or task not in CORPORA else CORPORA[task].paper_scores.get(results.method)
         papers += [paper] if paper else []
         status = score.status if score.status and task in measured else CARRIED_OVER
@@ -68,8 +81,8 @@ def score_table(results: Results, measured: Collection[str], remarks: Mapping[st
             rows += [["", name, f"{percent:.2f}", "", "", "", ""] for name, percent in alone.items()]
         ours.append(score.main)
         if score.left_out:
-            reasons.append(f"{score.left_out:,} {score.way.split} inputs were left out, since they are also in train")
-        reasons += [f"answers drawn with top-k {score.way.top_k}"] if score.way.top_k > 1 else []
+            reasons.append(f"{score.left_out:,} {score.setup.split} inputs were left out, since they are also in train")
+        reasons += [f"answers drawn with top-k {score.setup.top_k}"] if score.setup.top_k > 1 else []
         for note in reasons + majority(score) + remarks.get(task, []):
             notes.setdefault(note, []).append(task)
     if len(ours) > 1:
@@ -79,11 +92,13 @@ def score_table(results: Results, measured: Collection[str], remarks: Mapping[st
     return "\n".join(["", *lines, "", *(f"{', '.join(tasks)}: {note}." for note, tasks in notes.items())])
 
 
-def print_ending(run: Run) -> None:
-    print(score_table(run.results, run.measured, run.remarks))
+def print_ending(run: Run, notes: Notes) -> None:
+    print(score_table(run.results, notes.measured, notes.remarks))
     if run.results.routed.scores:
         print(f"In the table, each example's task is named. {routed_line(run.results)}")
     print(printable(f"The run is in {run.folder}"))
+    if not run.results.tasks:  # an edited lifelong() has yielded none
+        return
     last = run.results.tasks[-1]
     given = ["--context", "TEXT"] + ["--question", "TEXT"] * run.records[last].needs_question
     print(printable(f"Next, ask it: {command_line('ask', run.folder, '--task', last, *given)}"))

@@ -22,7 +22,8 @@ def style(index: int, name: str) -> dict[str, Any]:
 def panels(figure: Any, tasks: Iterable[str], n_runs: int) -> dict[str, Any]:
     """One for each task, four to a row."""
     names = list(dict.fromkeys(tasks))
-    rows, columns = math.ceil(len(names) / 4), min(len(names), 4)
+    rows = math.ceil(len(names) / 4)
+    columns = min(len(names), 4)
     figure.set_size_inches(max(6, 3 * columns), 3 * rows + 0.25 * n_runs)
     return {task: figure.add_subplot(rows, columns, place, title=task) for place, task in enumerate(names, start=1)}
 

@@ -74,7 +74,8 @@ def data_table(groups: dict[str, Group]) -> Iterator[list[str]]:
     rows = []
     for run, *_ in groups.values():
         for task, entry in run.entries.items():
-            score, paper = run.named.scores[task], " / ".join(f"{size:,}" for size in PAPER_SIZES.get(task, ()))
+            score = run.named.scores[task]
+            paper = " / ".join(f"{size:,}" for size in PAPER_SIZES.get(task, ()))
             counts = [f"{stamp.examples:,}" for stamp in (entry.trained_on, score.data)]
             rows.append((task, ", ".join(caveats(run, task)) or "full", *counts, score.metric, paper))
     yield from map(list, dict.fromkeys(rows))
@@ -126,9 +127,10 @@ def routed_table(groups: dict[str, Group]) -> Iterator[list[str]]:
         return None if None in values else mean(value or 0 for value in values)
 
     def figures(run: Results) -> list[float | None]:
-        scores, is_whole = run.routed.scores.values(), len(routed_curve(run)) == len(run.tasks)
+        scores = run.routed.scores.values()
+        is_whole = len(routed_curve(run)) == len(run.tasks)
         return [
-            *(mean(headline(board.scores).values()) for board in (run.named, run.routed)),
+            *(mean(headline(history.scores).values()) for history in (run.named, run.routed)),
             over_tasks([score.router_alone for score in scores]),
             over_tasks([score.right_task for score in scores]),
             forgetting([headline(stage.scores) for stage in run.routed.stages]) if is_whole else None,

@@ -7,17 +7,19 @@ from dataclasses import asdict
 from pathlib import Path
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from app.store.code_check import same_outputs
 from app.store.curves import Curve, curve_path
-from app.store.design import same_design
+from app.store.file_format import Json, build, load_tensors, save_tensors, with_checksum
 from app.store.record import Settings, Training
-from app.store.sealed import Json, build, load_tensors, save_tensors
 from plumbing.console import Progress, say
 from plumbing.errors import Diverged, UserError, with_advice
 from plumbing.process import deferred_stop
+from plumbing.tensors import tensor_digest
 
 EVERY_SECONDS = 120
+BUFFER = "buffer/"  # starts the name of each of the model's buffers, which training may change too
 
 
 def weights(optimizer: torch.optim.Optimizer) -> list[Tensor]:
@@ -37,7 +39,8 @@ def training_in(stored: Json) -> Training:
     """An input is a digest, or in older files a whole stamp. Those may have just one, and no list."""
     inputs = stored["trained_on"] if isinstance(stored["trained_on"], list) else [stored["trained_on"]]
     digests = tuple(each if isinstance(each, str) else each["sha256"] for each in inputs)
-    return build(Training, stored | {"settings": Settings.read(stored["settings"]), "inputs": digests})
+    typed = {"settings": Settings.read(stored["settings"]), "inputs": digests, "outputs": stored.get("design")}
+    return build(Training, stored | typed)
 
 
 def stopped_training(run_folder: Path, task: str, redo: bool) -> Training | None:
@@ -49,7 +52,10 @@ def stopped_training(run_folder: Path, task: str, redo: bool) -> Training | None
 
 class Checkpoint:
     def __init__(self, run_folder: Path, task: str, training: Training, redo: bool) -> None:
-        self.path, self.task, self.training, self.redo = checkpoint_path(run_folder, task), task, training, redo
+        self.path = checkpoint_path(run_folder, task)
+        self.task = task
+        self.training = training
+        self.redo = redo
         self.curve = Curve(curve_path(run_folder, task))
         self.seconds = 0.0  # spent on training, in this process and in those before it
         self.last_step = torch.tensor(torch.nan), 0  # its loss, and the tokens that it computed
@@ -61,7 +67,7 @@ class Checkpoint:
             stored = read_checkpoint(self.path)[1]
             if changed := training_in(stored).differences(self.training):
                 raise self.refusal(changed)
-            if not same_design(stored.get("design"), self.training.design):
+            if not same_outputs(stored.get("design"), self.training.outputs):
                 raise self.refusal("code that computed something else than adapter.py and gpt2.py now do")
         except UserError:
             if not self.redo:
@@ -75,11 +81,12 @@ class Checkpoint:
             f"or add --redo {self.task} to start again."
         )
 
-    def resume(self, optimizer: torch.optim.Optimizer) -> int:
+    def resume(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> int:
         """Put back the saved weights and optimiser, if there are any. Returns the number of steps done."""
         if not self.resumable:
             return 0
         tensors, stored = read_checkpoint(self.path)
+        buffers = {name.removeprefix(BUFFER): tensors.pop(name) for name in list(tensors) if name.startswith(BUFFER)}
         shapes = {name: tensor.shape for name, tensor in tensors.items() if name.endswith(".weight")}
         if shapes != {f"{index}.weight": weight.shape for index, weight in enumerate(weights(optimizer))}:
             if self.redo:
@@ -93,14 +100,20 @@ class Checkpoint:
             else:
                 state["state"].setdefault(int(index), {})[part] = tensor
         optimizer.load_state_dict(state)
-        self.seconds, self.curve.rows = stored["seconds"], stored.get("curve", [])  # so that a kill leaves no gap
+        for name, buffer in list(model.named_buffers()):
+            owner, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(owner), attribute, buffers.get(name, buffer).to(buffer.device))
+        self.seconds = stored["seconds"]
+        self.curve.rows = stored.get("curve", [])  # so that a kill leaves no gap
         say(f"{self.task}: resuming after step {stored['step']}")
         return stored["step"]
 
-    def steps(self, optimizer: torch.optim.Optimizer, n_steps: int) -> Iterator[int]:
+    def steps(self, model: nn.Module, optimizer: torch.optim.Optimizer, n_steps: int) -> Iterator[int]:
         """range(n_steps), but from where the last process stopped. Saves now and then, and before a signal acts."""
-        first, progress = self.resume(optimizer), Progress("  step", n_steps, "tokens")
-        started, saved = time.monotonic() - self.seconds, time.monotonic()
+        first = self.resume(model, optimizer)
+        progress = Progress("  step", n_steps, "tokens")
+        saved = time.monotonic()
+        started = saved - self.seconds
         with deferred_stop() as stopping:
             for step in range(first, n_steps):
                 yield step
@@ -109,7 +122,7 @@ class Checkpoint:
                 self.curve.add(step + 1, n_steps, optimizer.param_groups[0]["lr"], loss)
                 self.seconds = time.monotonic() - started
                 if stopping or time.monotonic() - saved >= EVERY_SECONDS:
-                    self.save(optimizer, step + 1)
+                    self.save(model, optimizer, step + 1)
                     saved = time.monotonic()
                     if stopping:
                         break
@@ -122,7 +135,7 @@ class Checkpoint:
     def note(self, loss: Tensor, n_tokens: int) -> None:
         self.last_step = loss, n_tokens
 
-    def save(self, optimizer: torch.optim.Optimizer, step: int) -> None:
+    def save(self, model: nn.Module, optimizer: torch.optim.Optimizer, step: int) -> None:
         tensors = {
             f"{index}.{part}": tensor
             for index, weight in enumerate(weights(optimizer))
@@ -133,5 +146,7 @@ class Checkpoint:
         self.show_curve()
         what: Json = asdict(self.training) | {"settings": self.training.settings.stored()}
         what["trained_on"] = what.pop("inputs")
+        what["design"] = what.pop("outputs")
         progress = {"step": step, "seconds": self.seconds, "redo": self.redo, "curve": self.curve.numbers()}
-        save_tensors(self.path, "checkpoint", tensors, what | progress)
+        tensors |= {BUFFER + name: buffer for name, buffer in model.named_buffers()}
+        save_tensors(self.path, "checkpoint", tensors, with_checksum(tensor_digest(tensors), what | progress))

@@ -38,7 +38,8 @@ class Curve:
 
     def save(self) -> None:
         lines = [",".join("" if number is None else f"{number:.8g}" for number in row) for row in self.numbers()]
-        text, spare = "\n".join([",".join(COLUMNS), *lines, ""]), spare_path(self.path)
+        text = "\n".join([",".join(COLUMNS), *lines, ""])
+        spare = spare_path(self.path)
         try:
             write_text(self.path, text)
             with suppress(OSError):  # that one may be open by now

@@ -1,15 +1,121 @@
-"""results.json: the measurements, each tied to the digest of the weights that it was made with."""
+"""results.json: each task's scores along the stream, tied to the digest of the weights that they were made with."""
 
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 
+from app.store.file_format import FORMAT, Json, build, read_typed, without_none
 from app.store.hardware import Hardware
 from app.store.record import ReplayCount, Settings, Size, TaskRecord
-from app.store.scores import CARRIED_OVER, MEASURED, Board, Retention, Score, Stage, Way
-from app.store.sealed import FORMAT, Json, build, read_typed, without_none
 from app.tasks.source import DataStamp
 from plumbing.errors import BadFile, UserError, with_advice
 from plumbing.files import write_json
+
+MEASURED, CARRIED_OVER = "measured", "carried over"
+Percents = dict[str, float]  # by metric, the main one first
+
+
+@dataclass(frozen=True)
+class ScoringSetup:
+    """On which examples a task is scored, and how its answers are drawn."""
+
+    split: str
+    top_k: int
+
+
+@dataclass(frozen=True)
+class Score:
+    percents: Percents
+    intervals: dict[str, list[float]]  # by metric: the lowest and the highest
+    setup: ScoringSetup
+    data: DataStamp
+    right_task: float | None = None  # with no task named: the percent that went to their own
+    router_alone: float | None = None  # the em of the router's own labels
+    adapters_alone: float | None = None  # and of the adapters', where the two chose together
+    left_out: int | None = None  # the examples that were not scored, since they were taught
+    majority: float | None = None  # the em of always the commonest label
+    status: str | None = None  # MEASURED or CARRIED_OVER, where the task is named
+
+    @property
+    def metric(self) -> str:
+        return next(iter(self.percents))
+
+    @property
+    def main(self) -> float:
+        return self.percents[self.metric]
+
+    def scoring(self) -> Json:
+        extras = {each.name: getattr(self, each.name) for each in fields(self) if each.default is None}
+        return asdict(self.setup) | asdict(self.data) | without_none(extras)
+
+
+@dataclass(frozen=True)
+class StageScore:
+    percents: Percents
+    setup: ScoringSetup
+    status: str | None = None
+
+
+@dataclass(frozen=True)
+class Retention:
+    asked: int
+    same_answers: int
+
+
+@dataclass
+class Stage:
+    after: str  # the task that was learnt last
+    scores: dict[str, StageScore]
+    retained: dict[str, Retention] | None = None  # by earlier task, where tasks are named
+
+    @staticmethod
+    def read(stored: Json) -> "Stage":
+        scores = {
+            task: StageScore(dict(stored["scores"][task]), build(ScoringSetup, how), how.get("status"))
+            for task, how in stored["scoring"].items()
+        }
+        retained = {task: build(Retention, each) for task, each in stored.get("retained", {}).items()}
+        return Stage(stored["after"], scores, retained if "retained" in stored else None)
+
+    def stored(self) -> Json:
+        percents = {task: score.percents for task, score in self.scores.items()}
+        scoring = {task: asdict(s.setup) | without_none({"status": s.status}) for task, s in self.scores.items()}
+        retained = None if self.retained is None else {task: asdict(each) for task, each in self.retained.items()}
+        return without_none({"after": self.after, "scores": percents, "scoring": scoring, "retained": retained})
+
+
+@dataclass
+class ScoreHistory:
+    """Each task's score now, and after each stage. A run has one with the tasks named, and one without."""
+
+    scores: dict[str, Score] = field(default_factory=dict)
+    stages: list[Stage] = field(default_factory=list)
+
+    def snapshot(self) -> dict[str, StageScore]:
+        return {task: StageScore(score.percents, score.setup, score.status) for task, score in self.scores.items()}
+
+    @staticmethod
+    def read(stored: Json) -> "ScoreHistory":
+        def score(task: str) -> Score:
+            how = stored["scoring"][task]
+            percents = dict(stored["scores"][task])
+            intervals = {metric: stored["intervals"][task][metric] for metric in percents}
+            typed = {
+                "percents": percents,
+                "intervals": intervals,
+                "setup": build(ScoringSetup, how),
+                "data": build(DataStamp, how),
+            }
+            return build(Score, how | typed)
+
+        return ScoreHistory({task: score(task) for task in stored["scores"]}, list(map(Stage.read, stored["stages"])))
+
+    def stored(self) -> Json:
+        return {
+            "scores": {task: score.percents for task, score in self.scores.items()},
+            "stages": [stage.stored() for stage in self.stages],
+            "intervals": {task: score.intervals for task, score in self.scores.items()},
+            "scoring": {task: score.scoring() for task, score in self.scores.items()},
+        }
 
 
 @dataclass
@@ -27,7 +133,7 @@ class Entry:
     trained_on: DataStamp
     sha256: str
     replay: ReplayCount | None
-    design: tuple[float, ...] | None
+    outputs: tuple[float, ...] | None
     size: Size | None
     times: Times = field(default_factory=Times)
     hardware: Hardware | None = None
@@ -35,20 +141,21 @@ class Entry:
     @staticmethod
     def read(stored: Json, task: str) -> "Entry":
         optional = ("replay", "design", "size", "hardware")
-        replay, design, size, hardware = (stored.get(key, {}).get(task) for key in optional)
+        replay, outputs, size, hardware = (stored.get(key, {}).get(task) for key in optional)
         return Entry(
             Settings.read(stored["settings"][task]),
             build(DataStamp, stored["trained_on"][task]),
             stored["sha256"][task],
             replay and build(ReplayCount, replay),
-            design and tuple(design),
+            outputs and tuple(outputs),
             size and build(Size, size),
             build(Times, stored["times"][task]),
             hardware and build(Hardware, hardware),
         )
 
     def stored(self) -> Json:
-        return asdict(self) | {"settings": self.settings.stored(), "times": without_none(asdict(self.times))}
+        times = without_none(asdict(self.times))
+        return asdict(self) | {"settings": self.settings.stored(), "times": times, "design": self.outputs}
 
 
 @dataclass
@@ -57,8 +164,8 @@ class Results:
     method: str
     backbone: str = ""
     entries: dict[str, Entry] = field(default_factory=dict)  # in the order of the stream
-    named: Board = field(default_factory=Board)
-    routed: Board = field(default_factory=Board)
+    named: ScoreHistory = field(default_factory=ScoreHistory)
+    routed: ScoreHistory = field(default_factory=ScoreHistory)
     alike: dict[str, list[list[str]]] = field(default_factory=dict)  # by view: pairs that the router mixes up
     on_disk: Json | None = None
 
@@ -66,9 +173,11 @@ class Results:
     def read(path: Path, method: str | None) -> "Results":
         def parse(stored: Json) -> Results:
             entries = {task: Entry.read(stored, task) for task in stored["tasks"]}
-            routed = Board.read(stored["routed"]) if "routed" in stored else Board()
+            routed = ScoreHistory.read(stored["routed"]) if "routed" in stored else ScoreHistory()
             alike = {view: [[one, other] for one, other in pairs] for view, pairs in stored.get("alike", {}).items()}
-            return Results(path, stored["method"], stored["backbone"], entries, Board.read(stored), routed, alike)
+            return Results(
+                path, stored["method"], stored["backbone"], entries, ScoreHistory.read(stored), routed, alike
+            )
 
         return read_typed(path, method, parse)
 
@@ -81,7 +190,7 @@ class Results:
             stored[key] = without_none({task: entry[key] for task, entry in entries.items()})
         later = {key: without_none({task: each[key] for task, each in entries.items()}) for key in ("design", "size")}
         stored |= {key: table for key, table in (later | {"alike": self.alike}).items() if table}
-        stored |= {"routed": self.routed.stored()} if self.routed != Board() else {}
+        stored |= {"routed": self.routed.stored()} if self.routed != ScoreHistory() else {}
         if stored != self.on_disk:
             write_json(self.path, stored)
             self.on_disk = stored
@@ -95,7 +204,7 @@ class Results:
         return self.routed.scores.keys() == self.entries.keys()
 
     def add_task(self, task: str, record: TaskRecord) -> None:
-        repeated = record.settings, record.trained_on, record.sha256, record.replay, record.design, record.size
+        repeated = record.settings, record.trained_on, record.sha256, record.replay, record.outputs, record.size
         self.entries[task] = Entry(*repeated)
 
     def remove_task(self, task: str) -> None:
@@ -107,18 +216,19 @@ class Results:
             (stage.retained or {}).pop(task, None)
         self.alike = {view: [pair for pair in pairs if task not in pair] for view, pairs in self.alike.items()}
         # Every task is a candidate for every input, so no routed score outlives a change.
-        self.routed = Board(stages=[stage for stage in self.routed.stages if task not in stage.scores])
+        self.routed = ScoreHistory(stages=[stage for stage in self.routed.stages if task not in stage.scores])
 
-    def way_of(self, task: str) -> Way:
+    def setup_of(self, task: str) -> ScoringSetup:
         """That of a task's stored score, or the default if it has none."""
         score = self.named.scores.get(task)
-        return score.way if score else Way("test", self.entries[task].settings.recipe.top_k)
+        return score.setup if score else ScoringSetup("test", self.entries[task].settings.recipe.top_k)
 
     def add_score(self, task: str, score: Score, seconds: float) -> None:
         routed = self.routed.scores.get(task)
-        if routed and (routed.way, routed.data) != (score.way, score.data):
+        if routed and (routed.setup, routed.data) != (score.setup, score.data):
             del self.routed.scores[task]
-        self.named.scores[task], self.entries[task].times.score_seconds = replace(score, status=MEASURED), seconds
+        self.named.scores[task] = replace(score, status=MEASURED)
+        self.entries[task].times.score_seconds = seconds
         self.update_last_stage()
 
     def carry_over(self, task: str) -> None:

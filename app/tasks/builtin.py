@@ -123,8 +123,10 @@ class DataFolder:
     def read(self, task: str, split: str) -> list[Example]:
         if task not in CORPORA:
             raise CannotScore(f"The run does not know its files. Give train.py or lamol.py --tasks {task}=FILE.")
-        corpus, path = CORPORA[task], self.path(task, split)
-        url, way_out = corpus.address + path.name, "Or use --sample, which works without it."
+        corpus = CORPORA[task]
+        path = self.path(task, split)
+        url = corpus.address + path.name
+        way_out = "Or use --sample, which works without it."
         if not path.is_file():
             if not self.may_download:
                 raise CannotScore(f"{path} is missing.")

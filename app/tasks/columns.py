@@ -57,7 +57,8 @@ def candidates(names: Collection[str], given: Columns, roles: Iterable[str]) -> 
     if "context" not in given and not found["context"] and not found["question"]:
         found["context"] = called(set(SECOND_NAMES["context"]) - taken)
     if "answer" in found and "answer" not in given:
-        second, usual = called(set(SECOND_NAMES["answer"]) - taken), list(map(fold, found["answer"]))
+        second = called(set(SECOND_NAMES["answer"]) - taken)
+        usual = list(map(fold, found["answer"]))
         # Beside an instruction and its response, "category" more often names the kind of instruction than the answer.
         if not usual or (usual == ["category"] and called(["instruction", "question", "prompt"])):
             found["answer"] += second
@@ -205,7 +206,8 @@ def read_entries(
     taught: Collection[str] = (),
 ) -> tuple[Columns, list[Entry]]:
     """The columns that were used, and an entry for each record. `advice` is for columns that cannot be found."""
-    form, notes = "--columns context={}" + ",answer={}" * with_answers, [] if notes is None else notes
+    form = "--columns context={}" + ",answer={}" * with_answers
+    notes = [] if notes is None else notes
     advice = advice or f"Use {form.format('NAME', 'NAME')}, or for a file without a header, {form.format(1, 2)}"
     roles = [role for role in USUAL_NAMES if with_answers or role != "answer"]
     names = [name for name in given.values() if name]
@@ -234,7 +236,8 @@ def read_entries(
 def entries_of(
     records: list[Record], given: Columns, roles: list[str], advice: str, notes: list[str], taught: Collection[str]
 ) -> tuple[Columns, list[Entry]]:
-    flat, second = records, {name for names in SECOND_NAMES.values() for name in names} - set(given.values())
+    flat = records
+    second = {name for names in SECOND_NAMES.values() for name in names} - set(given.values())
     chats = {key for record in records for key in chats_in(record.fields)}
     plain = [name for name in column_names(records, given) if fold(name) not in second and name not in chats]
     if chats and missing_roles(candidates(plain, given, roles), given, roles):
@@ -244,7 +247,8 @@ def entries_of(
         given = {"context": "user", "question": "system"} | ({"answer": "assistant"} if has_reply else {}) | given
         long = [record.place for record in flat if record.fields.get("turns", 0) > 1]
         notes += counted(long, "with several turns, which are all joined as the context of the last reply")
-    columns, entries = choose_columns(flat, given, roles, advice), []
+    columns = choose_columns(flat, given, roles, advice)
+    entries = []
     answers = [as_answers(cell(record, columns.get("answer")), record) for record in flat]
     if any(answers):
         answers = [
@@ -258,7 +262,8 @@ def entries_of(
         if some and all(cell(record, columns.get(role), absent=...) is ... for role in roles[:2]):
             raise BadFile(f"{record.place}: the input is missing. Add it, or put quotes around a text of two lines")
         if history := history_of(record):
-            context, question = "\n".join(filter(None, [*history, question, context])), ""
+            context = "\n".join(filter(None, [*history, question, context]))
+            question = ""
         entries.append(Entry(as_written, context, question, tuple(dict.fromkeys(spelling[a] for a in some))))
     if "context" in columns and "context" not in given:
         check_repeats(columns, entries)

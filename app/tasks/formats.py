@@ -39,7 +39,8 @@ def read_records(path: Path, roles_in: RolesIn, numbered: int, or_lines: bool, n
         text = read_text(path)
     except BadFile as error:
         raise BadFile(f"{error}. Save it as CSV or JSON, in UTF-8") from None
-    lines, is_json = [line + "\n" for line in text.rstrip("\n").split("\n")], LOOKS_LIKE_JSON.match(text)
+    lines = [line + "\n" for line in text.rstrip("\n").split("\n")]
+    is_json = LOOKS_LIKE_JSON.match(text)
     try:
         if not text.strip():
             raise BadFile("line 1: the file is empty. Name one that has examples")

@@ -33,9 +33,13 @@ def check_limits(value: Any, depth: int = 0) -> None:
 def json_values(text: str) -> Iterator[tuple[int, Any]]:
     """Each value with the line that it starts on. JSON is one value, and JSON Lines is many."""
     decoder = json.JSONDecoder(object_pairs_hook=unique_keys, parse_constant=lambda _: None)  # NaN is a missing value
-    visible, line, start, end = re.compile(r"[^\s\ufeff]"), 1, 0, 0
+    visible = re.compile(r"[^\s\ufeff]")
+    line = 1
+    start = 0
+    end = 0
     while match := visible.search(text, end):
-        line, start = line + text.count("\n", start, match.start()), match.start()
+        line = line + text.count("\n", start, match.start())
+        start = match.start()
         try:
             value, end = decoder.raw_decode(text, start)
             check_limits(value)

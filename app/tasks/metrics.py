@@ -58,7 +58,8 @@ def summarize(
             scores[metrics.index("macro_f1")] = np.mean([label_f1 for *_, label_f1 in found.values()])
         return 100 * scores
 
-    groups, rng = units(examples), np.random.default_rng(0)
+    groups = units(examples)
+    rng = np.random.default_rng(0)
     draws = ([i for unit in rng.integers(len(groups), size=len(groups)) for i in groups[unit]] for _ in range(1000))
     bounds = np.percentile([measure(rows) for rows in draws], [2.5, 97.5], axis=0)
     percents, intervals = {}, {}
@@ -70,10 +71,11 @@ def summarize(
     return percents, intervals
 
 
-def wilson(share: float, n: int) -> np.ndarray:
-    """The true shares, in percent, from which `share` of `n` is within 1.96 standard deviations (Wilson 1927)."""
+def wilson(rate: float, n: int) -> np.ndarray:
+    """The true rates, in percent, from which `rate` of `n` is within 1.96 standard deviations (Wilson 1927)."""
     k = 1.96**2 / n
-    centre, radius = share + k / 2, np.sqrt(k * share * (1 - share) + k**2 / 4)
+    centre = rate + k / 2
+    radius = np.sqrt(k * rate * (1 - rate) + k**2 / 4)
     return 100 * (np.array([centre - radius, centre + radius]) / (1 + k)).clip(0, 1)
 
 

@@ -80,5 +80,6 @@ def parse_task(word: str) -> tuple[str, Files | None]:
         return check_name(unicodedata.normalize("NFC", name), place), files_at(place)
     if word and word == tidy(word) and not os.path.exists(word):
         return word, None
-    files, path = files_at(word), Path(os.path.abspath(os.path.expanduser(word)))
+    files = files_at(word)
+    path = Path(os.path.abspath(os.path.expanduser(word)))
     return check_name(tidy(path.name if os.path.isdir(path) else Path(files["train"]).stem), word), files

@@ -90,7 +90,8 @@ class OwnFiles:
                 f"{account(path, columns, entries)}, but no row has both an input and an answer. "
                 "Fill them in, or choose other columns with --columns."
             )
-        first, is_numbered = entries[0], all(name.isdecimal() for name in columns.values())
+        first = entries[0]
+        is_numbered = all(name.isdecimal() for name in columns.values())
         if is_numbered and first.answers == rows[0].answers and self.starts_with_header(rows, taught):
             notes.append(f"{first.record.place} is taken for the header: no other row has {listed(first.answers)}")
             del entries[0], rows[0]
@@ -153,7 +154,8 @@ class OwnFiles:
 
     def misfits(self, scored: str) -> Iterable[str]:
         """What does not fit between the training rows and the `scored` ones, or among the labels."""
-        train, rows = self.splits["train"], self.splits[scored]
+        train = self.splits["train"]
+        rows = self.splits[scored]
         if rows and any(row.question for row in train) != any(row.question for row in rows):
             yield f"of the train and {scored} rows, only one kind has questions"
         if not self.is_closed:

@@ -1,4 +1,4 @@
-"""A user's own task: its share of some files, and the account of it that is printed."""
+"""A user's own task: its rows in some files, and the account of it that is printed."""
 
 import json
 from collections.abc import Collection
@@ -25,7 +25,8 @@ class OwnTask:
     taught: Collection[str] = ()  # the input_key() of each example that its weights have seen
 
     def labels_of_part(self, number: int, n_parts: int) -> Collection[str]:
-        labels, path = list(dict.fromkeys(row.answers[0] for row in self.data.training_file)), self.data.files["train"]
+        labels = list(dict.fromkeys(row.answers[0] for row in self.data.training_file))
+        path = self.data.files["train"]
         if not self.data.is_closed:
             advice = "Leave out --parts, or if they are labels, add --labels closed."
             raise CannotScore(f"{path} has open answers, so it cannot be cut into parts. {advice}")
@@ -36,7 +37,7 @@ class OwnTask:
         return labels[start:end]
 
     @cached_property
-    def share(self) -> dict[str, list[Example]]:
+    def rows_of_part(self) -> dict[str, list[Example]]:
         if not self.part:
             return self.data.splits
         own = set(self.learnt_labels or self.labels_of_part(*self.part))
@@ -46,21 +47,23 @@ class OwnTask:
     def splits(self) -> dict[str, list[Example]]:
         """An input that is taught, or was, is never scored."""
         if self.data.is_older:
-            return self.share
-        taught = {*self.taught, *map(input_key, self.share["train"])}
+            return self.rows_of_part
+        taught = {*self.taught, *map(input_key, self.rows_of_part["train"])}
         unseen = {
-            split: [row for row in self.share[split] if input_key(row) not in taught] for split in ("dev", "test")
+            split: [row for row in self.rows_of_part[split] if input_key(row) not in taught]
+            for split in ("dev", "test")
         }
-        return self.share | unseen
+        return self.rows_of_part | unseen
 
     def n_left_out(self, split: str) -> int:
-        return len(self.share[split]) - len(self.splits[split])
+        return len(self.rows_of_part[split]) - len(self.splits[split])
 
     def read(self, task: str, split: str) -> list[Example]:
         if rows := self.splits[split]:
             return rows
-        path, more_files = self.data.files["train"], f"name more files, as in --tasks {task}=TRAIN,DEV,TEST."
-        if self.share[split]:
+        path = self.data.files["train"]
+        more_files = f"name more files, as in --tasks {task}=TRAIN,DEV,TEST."
+        if self.rows_of_part[split]:
             raise CannotScore(f"All {split} inputs of {task} are also in train. Give it {split} rows of their own.")
         if self.data.splits[split]:
             raise CannotScore(f"{task} has no {split} example of any of its labels. Add some, or give fewer --parts.")
@@ -82,7 +85,8 @@ class OwnTask:
         return "own"
 
     def grading(self, task: str) -> Grading:
-        counts, closed = count_labels(self.splits["train"]), self.data.is_closed
+        counts = count_labels(self.splits["train"])
+        closed = self.data.is_closed
         if closed and len(counts) > MOST_LABELS:
             raise CannotScore(f"{task} has more than {MOST_LABELS:,} different answers. Leave out --labels closed.")
         usual = ["em", "macro_f1"] if closed else ["token_f1", "nf1", "em"]
@@ -100,7 +104,10 @@ class OwnTask:
         """Read the files now, and say what was understood, so that a fault shows before any work is done."""
         for split in splits:
             self.read(task, split)
-        first, grading, data, scored = self.splits["train"][0], self.grading(task), self.data, splits[-1]
+        first = self.splits["train"][0]
+        grading = self.grading(task)
+        data = self.data
+        scored = splits[-1]
         sizes = {split: len(self.splits[split]) for split in ("train", "dev", "test")}
         counts = [f"{n:,} {split}{' (held out)' * (split not in data.files)}" for split, n in sizes.items() if n]
         kind = f"{len(labels)} labels ({listed(labels)})" if (labels := grading.labels) else "free text"

@@ -90,7 +90,9 @@ def read_turn(turn: dict[str, Any], before: list[list[str]]) -> tuple[str, str, 
 
 def read_woz(path: Path) -> Iterator[Example]:
     """A JSON list of dialogues, each a list of turns with the state that the user has reached."""
-    dialogues, place, seen = read_json(path), "at the top", set()
+    dialogues = read_json(path)
+    place = "at the top"
+    seen = set()
     try:
         for count, dialogue in enumerate(dialogues, start=1):
             place = f"dialogue {count}"

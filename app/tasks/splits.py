@@ -41,7 +41,8 @@ def hold_out(
 
     for split in splits:
         free = sorted(groups.keys() - homes.keys(), key=hashes.__getitem__)
-        able, room = list(filter(can_go, free)), MOST_HELD_OUT
+        able = list(filter(can_go, free))
+        room = MOST_HELD_OUT
         drawn = [context for context in able if hashes[context] % 10 == LAST_DIGITS[split]]
         for context in filter(can_go, (drawn or able[:1])[: len(free) - 1]):  # a tiny file gives one, and keeps one
             room -= len({row.question for row in groups[context]})

@@ -125,7 +125,8 @@ def records_under(lines: list[str], index: int, delimiter: str, n_roles: int, no
     (_, header, _), *rows = every_row = list(split_rows(lines, delimiter, index))
     check_spans(every_row, delimiter, len(header), notes)
     above = [first_row([line], delimiter) for line in lines[:index]]
-    width, known = sum(map(bool, map(str.strip, header))), known_cells(rows) if above else set()
+    width = sum(map(bool, map(str.strip, header)))
+    known = known_cells(rows) if above else set()
     adjoining = list(takewhile(lambda cells: sum(map(bool, map(str.strip, cells))) == width, reversed(above)))
     has_label = any(len(cells) == len(header) and known & set(enumerate(cells)) for cells in above)
     if has_label or len(adjoining) >= (3 if n_roles > 1 else 1):  # one usual name may well be a word of the data

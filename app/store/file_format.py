@@ -52,15 +52,18 @@ def read_typed(path: Path, method: str | None, parse: Callable[[Json], Value]) -
         raise BadFile(f"{path} has an entry of the wrong kind") from None
 
 
-def checksum(tensors: Mapping[str, Tensor], stored: Json) -> str:
-    return text_digest(tensor_digest(tensors) + json.dumps(stored | {"sha256": ""}, sort_keys=True))
+def checksum(digest_of_tensors: str, stored: Json) -> str:
+    return text_digest(digest_of_tensors + json.dumps(stored | {"sha256": ""}, sort_keys=True))
 
 
-def save_tensors(path: Path, kind: str, tensors: Mapping[str, Tensor], stored: Json) -> Json:
+def with_checksum(digest_of_tensors: str, stored: Json) -> Json:
     stored = stored | {"format": FORMAT}
-    stored["sha256"] = checksum(tensors, stored)
+    return stored | {"sha256": checksum(digest_of_tensors, stored)}
+
+
+def save_tensors(path: Path, kind: str, tensors: Mapping[str, Tensor], stored: Json) -> None:
+    """`stored` is what with_checksum() returned."""
     write_tensors(path, tensors, {kind: json.dumps(stored, sort_keys=True)})
-    return stored
 
 
 def load_tensors(path: Path, kind: str) -> tuple[dict[str, Tensor], Json]:
@@ -70,6 +73,6 @@ def load_tensors(path: Path, kind: str) -> tuple[dict[str, Tensor], Json]:
     except (KeyError, TypeError, ValueError, RecursionError):
         raise BadFile(f"{path} is no {kind} of this program's") from None
     check_format(path, stored)
-    if stored.get("sha256") != checksum(tensors, stored):
+    if stored.get("sha256") != checksum(tensor_digest(tensors), stored):
         raise BadFile(f"{path} has been damaged or altered: its checksum is wrong")
     return tensors, stored

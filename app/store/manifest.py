@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from app.store.sealed import FORMAT, REMAKE, Json, build, read_typed, without_none
+from app.store.file_format import FORMAT, REMAKE, Json, build, read_typed, without_none
 from app.tasks.columns import Columns
 from app.tasks.names import Files
 from plumbing.errors import UserError, with_advice
@@ -14,7 +14,7 @@ from plumbing.files import write_json
 
 
 @dataclass(frozen=True)
-class OwnPlace:
+class TaskFiles:
     """Where a user's task has its rows."""
 
     files: Files
@@ -22,7 +22,7 @@ class OwnPlace:
     part: tuple[int, int] | None = None
 
 
-def is_own_place(entry: Any) -> bool:
+def is_task_files(entry: Any) -> bool:
     def holds_texts(table: Any) -> bool:
         return isinstance(table, dict) and all(isinstance(text, str) for text in table.values())
 
@@ -42,32 +42,32 @@ def followed(place: str, was_in: str, is_in: str) -> str:
 
 
 @dataclass
-class Places:
+class Manifest:
     path: Path
     method: str
     model: str = ""
     folders: dict[str, str] = field(default_factory=dict)  # by built-in task
-    own: dict[str, OwnPlace] = field(default_factory=dict)  # by a user's task: the files that its weights go with
-    pending: dict[str, OwnPlace] = field(default_factory=dict)  # and those of a training that has not ended
+    own: dict[str, TaskFiles] = field(default_factory=dict)  # by a user's task: the files that its weights go with
+    pending: dict[str, TaskFiles] = field(default_factory=dict)  # and those of a training that has not ended
     command: str = ""  # the digest of one that has not ended
     trained: list[str] = field(default_factory=list)  # the tasks that it has finished
     replay_seconds: dict[str, float] = field(default_factory=dict)  # by unfinished task, which may be resumed
 
     @staticmethod
-    def read(path: Path, method: str) -> "Places":
-        def parse(stored: Json) -> Places:
+    def read(path: Path, method: str) -> "Manifest":
+        def parse(stored: Json) -> Manifest:
             def found(place: str) -> str:
                 return followed(place, stored["folder"], os.path.abspath(path.parent)) if "folder" in stored else place
 
-            def own_place(task: str, entry: Any) -> OwnPlace:
-                if not is_own_place(entry):
+            def own_place(task: str, entry: Any) -> TaskFiles:
+                if not is_task_files(entry):
                     raise UserError(f"{path} does not say where the data of {task} is. Mend that entry, or remove it.")
                 return build(
-                    OwnPlace, entry | {"files": {split: found(file) for split, file in entry["files"].items()}}
+                    TaskFiles, entry | {"files": {split: found(file) for split, file in entry["files"].items()}}
                 )
 
             data = stored["data"]
-            return Places(
+            return Manifest(
                 path,
                 method,
                 os.fspath(stored["model"]),
@@ -80,7 +80,7 @@ class Places:
             )
 
         with with_advice(REMAKE):
-            return read_typed(path, method, parse) if path.exists() else Places(path, method)
+            return read_typed(path, method, parse) if path.exists() else Manifest(path, method)
 
     def settle(self, task: str) -> None:
         """Its new weights are stored, so their files are now the task's."""
