@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from adapter import plugged_in
-from data import Example, Task, batches, stable_hash, tokenize, without_middle
+from data import Example, Task, batches, stable_hash, tokenize
 from evaluate import Learnt, predict
 from gpt2 import GPT2, chunks, pack
 from plumbing.devices import limits
@@ -38,6 +38,10 @@ VIEWS: dict[str, Callable[[Example], str]] = {
     "context": lambda example: example.context,
     "question_and_context": lambda example: f"{example.question} {example.context}".lstrip(),
 }
+
+
+def without_middle(tokens: list[int], room: int) -> list[int]:
+    return tokens if len(tokens) <= room else tokens[: room // 2] + tokens[room // 2 - room :]
 
 
 @torch.no_grad()

@@ -39,21 +39,18 @@ def writing(path: Path) -> Iterator[None]:
         raise UserError(f"Cannot write {path}: {error.strerror}. {WRITING_ADVICE[error.errno]}") from None
 
 
-def is_private(path: Path) -> bool:
-    return path.exists() and not path.stat().st_mode & 0o004  # not everybody may read it
-
-
 @contextmanager
 def atomic(path: Path, private: bool = False) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` only once it is complete and on disk."""
+    """A file that takes the place of `path` only once it is complete and on disk. If private, for its owner alone."""
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     with writing(path):
         try:
+            partial.touch(
+                0o600 if private else 0o666
+            )  # from the start, since a chmod would not shut out who has it open
             with partial.open("wb") as file:
-                if path.exists():
+                if path.exists() and not private:
                     shutil.copymode(path, partial)
-                if private:
-                    partial.chmod(0o600)
                 yield file
                 file.flush()
                 os.fsync(file.fileno())

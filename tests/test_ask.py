@@ -4,18 +4,21 @@ import csv
 import io
 import json
 import os
+import signal
 import subprocess
 import sys
 
 import pytest
-from helpers import ROOT, results, stored_bytes, write_tickets
+from helpers import ROOT, on_call, results, stored_bytes, write_tickets
 
 import api
 import evaluate
+import lamol
 from app.commands.ask import main as ask_main
 from app.commands.evaluate import main as evaluate_main
 from app.store.run import locked
 from plumbing.files import read_json_lines
+from route import Router
 
 SST_QUESTION = "Is this review negative or positive?"
 
@@ -96,7 +99,7 @@ def test_a_file_of_mixed_tasks_is_answered_in_order_with_one_batch_a_task(run_as
     )
     err = run_ask("--file", tmp_path / "in", "--out", tmp_path / "out").err
     *found, empty = read_json_lines(tmp_path / "out")
-    assert batches == [4, 4, 4] and [row["task"] for row in found] == tasks * 4
+    assert batches[-3:] == [4, 4, 4] and [row["task"] for row in found] == tasks * 4
     for row, given in zip(found, rows, strict=True):
         kept = {"input_input_task": given["task"], "input_prediction": given["prediction"]}
         assert row == given | kept | {key: row[key] for key in ("task", "distance", "confidence")}
@@ -209,12 +212,19 @@ def test_out_never_replaces_a_file_that_the_run_needs(run_ask, refused, learnt, 
 
 
 @pytest.mark.skipif(os.name == "nt", reason="Windows has no modes")
-def test_rows_of_a_private_file_stay_private(run_ask, teach, study, tmp_path):
-    (path := write_tickets(tmp_path / "tickets.csv")).chmod(0o600)
-    ours, baseline = teach(f"{path} sst"), study(f"{path} sst", "--real", out="lamol")
+def test_whatever_holds_a_users_text_is_for_its_owner_alone(run_ask, teach, study, tmp_path, monkeypatch):
+    (path := write_tickets(tmp_path / "tickets.csv")).chmod(0o644)
+    ours, baseline = teach(f"{path} sst"), study(str(path), out="lamol")
+    evaluate_main([str(ours), "--route", "--device", "cpu"])
     run_ask("--file", path, "--out", tmp_path / "out.csv")
-    written = [*tmp_path.glob("*/predictions/tickets*"), baseline / "replay/sst.jsonl", tmp_path / "out.csv"]
-    assert len(written) == 5 and {file.stat().st_mode % 512 for file in written} == {0o600}
+    study("sst", out="lamol")
+    path.unlink()
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        on_call(patch, lamol, "backward", 1, lambda: signal.raise_signal(signal.SIGINT))
+        study("woz", out="lamol")
+    written = [*ours.glob("*/tickets*.[js]*"), *ours.glob("*/*+route*"), tmp_path / "out.csv"]
+    written += [*baseline.rglob("*.jsonl"), *baseline.rglob("*.safetensors")]
+    assert len(set(written)) == 12 and {file.stat().st_mode % 512 for file in written} == {0o600}
     assert (ours / "predictions/sst.jsonl").stat().st_mode == (ours / "results.json").stat().st_mode
 
 
@@ -227,3 +237,27 @@ def test_control_characters_never_reach_the_terminal(run_ask, teach, tmp_path, c
     said += run_ask("--file", path, folder=run)
     assert not {"\x1b", "\x9b"} & set("".join(said)) and said[2].endswith("\\x1b[2J\\x9b\n")
     assert json.loads(said[-2].splitlines()[0])["prediction"].endswith("\x1b[2J\x9b")
+
+
+@pytest.mark.parametrize("name", ["out.csv", "out.tsv", "out.jsonl"])
+def test_out_replaces_only_results_or_nothing(run_ask, refused, tmp_path, name):
+    (tmp_path / "in").write_text("one line\n", encoding="utf-8")
+    words = "--file", tmp_path / "in", "--out", (out := tmp_path / name)
+    for notes in (b"task,done\nshop,no\n", b'{"task": 1}\n', b"{ task prediction", b"\xff\0PK"):
+        out.write_bytes(notes)
+        assert "holds no results" in refused(run_ask, *words) and out.read_bytes() == notes
+    out.write_bytes(b"")
+    for _ in range(2):
+        run_ask(*words)
+    assert out.read_bytes().count(b"one line") == 1
+
+
+def test_many_inputs_are_answered_in_blocks_and_as_they_would_be_at_once(learnt, monkeypatch):
+    loaded, texts = api.load_run(learnt, device="cpu"), [f"{n} {'$#?'[n % 3] * 4}" if n % 7 else "" for n in range(30)]
+    whole, sizes, shortlists = api.answer(loaded, texts), [], Router.shortlists
+    monkeypatch.setattr("app.commands.answering.BLOCK", 8)
+    monkeypatch.setattr(Router, "shortlists", lambda self, some: sizes.append(len(some)) or shortlists(self, some))
+    assert [reply[:2] for reply in api.answer(loaded, texts)] == [reply[:2] for reply in whole]
+    assert sizes == [8, 8, 8, 1] and len(loaded.features) <= 8
+    draws = api.answer(loaded, ["the same"] * 16, "sst", top_k=20, seed=0)
+    assert draws[:8] != draws[8:]

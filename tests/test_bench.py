@@ -122,4 +122,4 @@ def test_the_parts_benchmark_counts_what_grows(tiny_folder, capsys):
     parts.main(["--parts", "2", "6", "--model", str(tiny_folder), "--device", "cpu"])
     for line in capsys.readouterr().out.splitlines()[1:]:
         n, scored, reads, parses = map(int, line.split()[:4])
-        assert scored == n * (n + 1) // 2 and reads <= 2 * scored + 2 * n and parses == 4  # to train, and to score
+        assert scored == n * (n + 1) // 2 and reads <= 2 * scored + 2 * n and parses == 2

@@ -82,3 +82,13 @@ def test_a_stopped_one_ends_as_its_unbroken_one_did_and_takes_one_more_task(caps
         assert results(run)[key][stopped] == results(unbroken)[key][stopped]
     assert results(run)["replay"] == results(unbroken)["replay"]
     assert list(results(again(name, "--tasks woz --epochs 1"))["scores"])[1:] == [stopped, "woz"]
+
+
+def test_a_task_keeps_its_reading_of_its_file_until_it_is_redone():
+    def answers():
+        return {row["answers"][0] for row in read_json_lines(Path("finished/predictions/sums.jsonl"))}
+
+    evaluate_main(["finished", "--device", "cpu"])
+    assert answers() == {"5", "6"}
+    again("finished", "--tasks sums --redo sums --epochs 1")
+    assert answers() == {"5.000", "6.000"}

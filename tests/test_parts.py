@@ -89,7 +89,7 @@ def test_fine_tuning_is_no_longer_kept_to_the_right_labels(study, teach, signs, 
     capsys.readouterr()
     report_main([str(ours), str(tuned), "--plots", str(tmp_path / "plots")])
     both, stages = capsys.readouterr().out.split("### ")[-2:]
-    assert "| Mean, task named | Mean, no task named | Router alone |" in both
+    assert "| Mean, task named | Adapters alone, task named | Mean, no task named | Router alone |" in both
     assert "| 100.00 | 100.00 |" in stages.splitlines()[4] and "| 100.00 | 50.00 |" in stages.splitlines()[5]
 
 
@@ -138,14 +138,16 @@ def test_a_baseline_and_open_answers_have_a_confidence_too(study, teach):
         assert 0 < reply.confidence < 1
 
 
-def test_a_part_keeps_its_labels_when_the_file_is_reordered(teach, refused, signs, tmp_path):
+def test_a_part_keeps_its_labels_when_the_file_is_reordered(teach, signs, tmp_path):
     before = results(run := teach(signs, "--parts", 2))
     header, *rows = (tmp_path / "signs.csv").read_text(encoding="utf-8").splitlines(keepends=True)
     (tmp_path / "signs.csv").write_text("".join([header, *rows[::-1]]), encoding="utf-8")
     evaluate_main([str(run), "--device", "cpu"])
     assert results(run)["scores"] == before["scores"]
     assert all(results(run)["scoring"][task]["sha256"] == how["sha256"] for task, how in before["scoring"].items())
-    assert "signs-2 has learnt" in refused(teach, "signs-1", "--redo", "signs-1")
+    assert set(api.load_run(teach("signs-1", "--redo", "signs-1"), device="cpu").learnt("signs-1").form.labels) == set(
+        "edc"
+    )
 
 
 def test_fewer_parts_leave_none_of_the_old_ones_behind(teach, refused, signs):

@@ -8,7 +8,7 @@ import pytest
 import torch
 from helpers import CPU, encode
 
-from app.store.file_format import load_tensors, save_tensors
+from app.store.file_format import load_tensors, save_tensors, with_checksum
 from app.tasks.builtin import CORPORA, SAMPLE_FOLDER
 from app.tasks.columns import parse_columns
 from app.tasks.names import parse_task
@@ -17,6 +17,7 @@ from evaluate import grade, nf1, parse_turn
 from gpt2 import load_gpt2
 from plumbing.errors import BadFile, UserError
 from plumbing.files import read_json, read_json_lines
+from plumbing.tensors import tensor_digest
 
 PIECES = [*"ab \t\n\r,.;:='\"/\\é字😀\u0301\u2028", " the", "A", "..", "<|endoftext|>", "'s", "12"]
 
@@ -92,7 +93,8 @@ def test_a_damaged_data_set_gives_rows_or_a_refusal(tmp_path, task):
 
 def test_a_damaged_file_of_tensors_is_refused_or_gives_just_what_was_saved(tmp_path):
     path, tensors = tmp_path / "file", {"a": torch.randn(2, 3), "b": torch.randn(4)}
-    card = save_tensors(path, "adapter", tensors, {"task": "sst"})
+    card = with_checksum(tensor_digest(tensors), {"task": "sst"})
+    save_tensors(path, "adapter", tensors, card, private=False)
     for raw in mutants(path.read_bytes(), 600):
         path.write_bytes(raw)
         try:

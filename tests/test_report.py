@@ -11,7 +11,7 @@ from helpers import ROOT, results, write_tickets
 from app.commands.report import main as report_main
 from app.reporting.compare import backward_transfer, forgetting
 from app.reporting.markup import FORMATS
-from app.reporting.tables import growth
+from app.reporting.tables import growth, score_table
 from app.store.results import finished_results
 
 
@@ -139,11 +139,25 @@ def test_a_stream_of_a_users_own_leads_with_its_stages_and_keeps_its_names_in_ev
     report_main([str(run), "--format", "latex"])
     latex = capsys.readouterr().out
     assert r"Run & After & \_a\_ & b-{}-c \\" in latex and r"Increase \% \\" in latex
-    assert r"Total, \emph{the paper's} &" in latex and latex.count(r"\begin{") == latex.count(r"\end{") == 10
+    assert r"\emph{Total, the paper's} &" in latex and latex.count(r"\begin{") == latex.count(r"\end{") == 10
 
 
 def test_in_csv_a_negative_number_stays_one_and_a_formula_does_not():
-    assert FORMATS["csv"]("t", [["-13.81", "=1+1", "*a*"]]) == "t\n-13.81,'=1+1,a\n"
+    assert FORMATS["csv"]("t", [["-13.81", "=1+1", "*a*"]]) == "t\n-13.81,'=1+1,*a*\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "markdown", "latex"),
+    [
+        ("a*b*c", r"a\*b\*c", "a{*}b{*}c"),
+        ("<img src=x>", "&lt;img src=x&gt;", r"\textless{}img src=x\textgreater{}"),
+        ("[`a`](b)|$&", r"\[\`a\`\](b)\|\$&amp;", r"{[}\textasciigrave{}a\textasciigrave{}](b)\textbar{}\$\&"),
+    ],
+)
+def test_a_rows_name_stays_text_in_every_format(name, markdown, latex):
+    groups = {name: [finished_results(ROOT / "results/adapters.json")]}
+    for form, spelt in {"csv": f"\n{name},", "markdown": f"| {markdown} |", "latex": f"\n{latex} &"}.items():
+        assert spelt in FORMATS[form]("t", list(score_table(groups)))
 
 
 def test_plots_are_drawn(teach, study, tables, tmp_path):

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,7 @@ from app.tasks.columns import parse_columns, read_entries
 from app.tasks.metrics import all_marks
 from app.tasks.own_files import OwnFiles
 from app.tasks.own_task import OwnTask
-from data import Example, Task, detokenize, form_of
+from data import Example, Form, Task, detokenize, form_of, tokenize
 from plumbing.errors import UserError
 
 ROWS = [
@@ -90,6 +91,12 @@ READ = {  # the file, its --columns, and the warning that it must give, if any
     "blank rows": (CSV.replace("feed\n", "feed\n,\n", 2), "", "2 blank, left out (first: line 4)"),
     "joined": (CSV.replace("feed\n", "feed\ntext,label\n", 1), "", "1 repeating the header, left out (first: line 4)"),
     "numbered, with a header": ("Remark,Care\n" + BODY, "context=1,answer=2", "line 1 is taken for the header"),
+    "one of several texts": (
+        lines(lambda t, a: {"patterns": [t, t.upper()], "tag": a}),
+        "context=patterns.0,answer=tag",
+        "12 with more items in 'patterns'",
+    ),
+    "both of a pair": (lines(lambda t, a: {"pair": [t, a]}), "context=pair.0,answer=pair.1", None),
     "numbered, without": (BODY, "context=1,answer=2", None),
 }
 
@@ -164,7 +171,7 @@ REFUSED = {  # the file, its --columns, words of the refusal, and the file and -
         OTHER_NAMES,
         "context=remark,answer=care",
     ),
-    "no header": (BODY, "", "without a header, --columns context=1,answer=2", BODY, "context=1,answer=2"),
+    "no header": (BODY, "", "without a header, --columns context=NUMBER,answer=NUMBER", BODY, "context=1,answer=2"),
     "two separators": (
         BODY.replace(",", ";,"),
         "context=1,answer=2",
@@ -187,10 +194,31 @@ REFUSED = {  # the file, its --columns, words of the refusal, and the file and -
         CSV,
         "",
     ),
+    "a tool's call": (
+        lines(lambda t, a: {"messages": [turn("user", t), turn("assistant", a) | {"tool_calls": [{"id": 1}]}]}),
+        "",
+        "line 1: a turn calls a tool",
+        lines(lambda t, a: {"messages": [turn("user", t), turn("assistant", a) | {"tool_calls": None}]}),
+        "",
+    ),
+    "several texts for a label": (
+        lines(lambda t, a: {"patterns": [t, t.upper()], "tag": a}),
+        "",
+        "'patterns' holds several items. If each is an example, give each an object of its own.$",
+        lines(lambda t, a: {"patterns": t, "tag": a}),
+        "context=patterns,answer=tag",
+    ),
+    "too many labels": (
+        "text,label\n" + "".join(f"t{n},{n // 2}\n" for n in range(2002)),
+        "",
+        "has 1,001 labels, and a task can have 1,000",
+        CSV,
+        "",
+    ),
     "a tool's turn": (
         lines(lambda t, a: {"messages": [turn("tool", t)]}),
         "",
-        "line 1: a turn is not a text from",
+        "line 1: a turn is not a text from.* tool's result",
         READ["chat"][0],
         "",
     ),
@@ -214,6 +242,24 @@ def test_line_breaks_in_an_ordinary_cell_get_no_warning(read, cell):
 def test_two_lines_that_could_be_two_rows_of_open_answers_get_a_warning(read):
     said = read("input,output\n" + BODY + '"one,first\ntwo",second\n')[1]
     assert "may hide another row (first: line 14)" in said
+
+
+def test_a_quote_that_swallows_rows_gets_a_warning_beside_a_true_line_break(read):
+    said = read("input,output\n" + BODY + '"a true\nbreak",yes\n"one,first\nmid,dle\ntwo",second\n')[1]
+    assert "may hide another row (first: line 16)" in said
+
+
+def test_swapped_columns_and_labels_that_differ_by_a_full_stop_are_told(read):
+    assert "give --columns context=1,answer=2" in read(BODY, "context=2,answer=1")[1]
+    assert "'feed' and 'feed.' count as two labels" in read(CSV + "the oak is pale,feed.\n")[1]
+
+
+def test_nothing_is_cut_inside_a_character(model):
+    for limit in range(5, 9):
+        form = Form(None, False, limit)
+        encoded = form.encode(model, Example("台灯" * 300, "", ("★★★★",)))
+        assert set(model.tokenizer.decode(encoded.context + encoded.answer[:-1])) == set(" 台灯★")
+        assert detokenize(model, tokenize(model, "★★★★")[:limit], is_cut=True) == "★" * ((limit - 1) // 3)
 
 
 def test_spellings_that_are_merged_are_named(read):
@@ -330,7 +376,7 @@ def test_stray_quotes_in_one_column_of_inputs_are_refused(tmp_path):
 
 def outcome(path, case, model):
     """What expected.json describes, as the product finds it."""
-    columns = parse_columns(case["flags"][1]) if "flags" in case else {}
+    columns = parse_columns(case["flags"][1]) if "--columns" in case.get("flags", ()) else {}
     if case.get("command") == "ask":
         entries = read_entries(path, columns, with_answers=False)[1]
         return {"examples": len(entries), "first": {"context": entries[0].context, "answer": None}, "labels": None}
@@ -361,16 +407,21 @@ def outcome(path, case, model):
     }
 
 
-def test_each_saved_file_has_its_right_outcome(real_cases, model, capsys):
-    cases = json.loads((real_cases / "saved/expected.json").read_bytes())
+@pytest.mark.parametrize("folder", ["saved", "saved-2"])
+def test_each_saved_file_has_its_right_outcome(real_cases, model, capsys, folder):
+    cases = json.loads((real_cases / folder / "expected.json").read_bytes())
     assert cases
     for name, case in cases.items():
+        path, advice = real_cases / folder / name, case.get("advice", {})
         try:
-            found = outcome(path := real_cases / "saved" / name, case, model)
+            found = outcome(path, case, model)
         except UserError as error:
-            word = case.get("refusal") or case.get("or_refusal") or case.get("warning_or_refusal")
-            assert word and word in str(error).replace(str(path), ""), name
+            word = case.get("refusal") or (case | advice).get("or_refusal") or case.get("warning_or_refusal")
+            assert word and re.search(word, str(error).replace(str(path), "")), name
+            assert not advice or advice["says"] not in str(error), name
         else:
-            assert "refusal" not in case and case.get("warning_or_refusal", "") in capsys.readouterr().err, name
-            assert {key: found[key] for key in found if key in case} == {k: case[k] for k in found if k in case}, name
+            said = capsys.readouterr().err.replace(name, "")
+            assert "refusal" not in case and re.search(case.get("warning_or_refusal", ""), said), name
+            is_warned = "or_warning" in case and re.search(f"warning: .*{case['or_warning']}", said)
+            assert is_warned or all(found[key] == case[key] for key in found if key in case), name
         capsys.readouterr()

@@ -183,7 +183,8 @@ def test_a_task_of_b4f24e3_keeps_its_split_and_is_not_scored_on_a_file_that_read
     assert results(run)["scores"] == before["scores"] and capsys.readouterr().out.count("measured") == 2
     header, *rows = Path("tickets.csv").read_text(encoding="utf-8").splitlines(keepends=True)
     Path("tickets.csv").write_text("".join([header, *rows[::-1]]), encoding="utf-8")
-    evaluate_main(["parts", "--device", "cpu"])
+    with pytest.raises(SystemExit, match="2"):
+        evaluate_main(["parts", "--device", "cpu"])
     out, err = capsys.readouterr()
     assert results(run)["scores"] == before["scores"] and "measured" not in out and "add --redo tickets-1" in err
     assert api.answer(api.load_run(run, device="cpu"), ["7 $$$$"], "tickets-1")[0].prediction

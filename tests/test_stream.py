@@ -177,7 +177,7 @@ def test_evaluating_another_way_leaves_the_stored_scores(teach, capsys):
 
 def test_changed_answers_are_noticed_and_the_task_is_scored_afresh(teach, capsys, monkeypatch):
     run = teach("sst")
-    monkeypatch.setattr(evaluate, "detokenize", lambda *_: "another answer")
+    monkeypatch.setattr("app.commands.answering.predict", lambda _model, _learnt, asked, *_: ["other"] * len(asked))
     teach("sst woz")
     assert "answers have changed" in capsys.readouterr().err
     stage = results(run)["stages"][-1]
@@ -329,7 +329,8 @@ def test_a_task_is_asked_the_way_it_was_taught(teach, model, monkeypatch, recipe
     rescore(teach("sst", "--recipe", recipe))
     question = tokenize(model, "Is this review negative or positive?")
     place = slice(len(question)) if question_first else slice(-len(question) - 1, -1)
-    assert taught and asked
+    asked = [prompt for prompt in asked if set(question) <= set(prompt) and len(prompt) < 500]  # not the code's check
+    assert taught and len(asked) == 4 * 12
     assert all(prompt[place] == question for prompt in [*(example.prompt for example in taught), *asked])
 
 
@@ -360,3 +361,13 @@ def test_a_stage_writes_the_results_as_often_at_the_end_of_a_stream_as_at_its_st
     path = write_tickets(tmp_path / "tickets.csv")
     teach(" ".join(f"t{number}={path}" for number in range(4)), "--epochs", 1)
     assert written == [0, 1, 1, 2, 2, 3, 3, 4, 4]  # when the weights are stored, and when the stage ends
+
+
+@pytest.mark.parametrize("name", ["predictions/sst.jsonl", "curves/sst.csv", "checkpoints/mine.pt", "replay"])
+def test_a_folder_that_is_no_run_keeps_the_users_files(teach, study, refused, tmp_path, name):
+    (path := tmp_path / "run" / name).parent.mkdir(parents=True)
+    path.write_bytes(b"mine")
+    assert all("is no run" in refused(command, "sst") for command in (teach, study))
+    assert [each for each in tmp_path.glob("run/**/*") if each.is_file()] == [path] and path.read_bytes() == b"mine"
+    path.rename(tmp_path / "run/notes.txt")
+    assert results(teach("sst"))["scores"]

@@ -86,6 +86,7 @@ def test_a_copied_project_goes_on_with_its_own_files_and_a_moved_run_with_the_ol
     write("first/a.csv", range(40))
     teach("first/a.csv", *WHOLE, out="first/runs/mine")
     shutil.copytree("first", "second")
+    scored(Path("second/runs/mine"))
     write("second/a.csv", range(100, 140))
     assert min(scored(teach("a", "--redo", "a", *WHOLE, out="second/runs/mine"))) >= 100
     shutil.move("first/runs/mine", "elsewhere")

@@ -7,8 +7,9 @@ import random
 
 import pytest
 
-from app.tasks import formats
+from app.tasks import formats, tables
 from app.tasks.columns import parse_columns, read_entries
+from app.tasks.own_files import OwnFiles
 from plumbing.errors import BadFile
 from plumbing.files import read_text
 
@@ -121,14 +122,20 @@ def test_stray_quotes_in_a_tsv_are_text(read):
         ('[{"text": "a", "label": 0}, {"text": "b", "label": 1.0}]', ["0", "1"]),
         ("text,label\na,0.0\nb,1.0\n", ["0", "1"]),
         ("text,label\na,007\nb,3.10\n", ["007", "3.10"]),
+        ("text,label\na,5.000\nb,6.000\n", ["5.000", "6.000"]),
+        ("text,label\na,2.0\nb,2.5\n", ["2.0", "2.5"]),
+        ("text,label\na,2.0\nb,2.5\nc,2\n", ["2", "2.5", "2"]),
+        ("input,output\na,5.00\nb,6.0\n", ["5.00", "6.0"]),
+        ("text,label\na,caf\xe9\nb,cafe\u0301\nc,tea\n", ["caf\xe9", "caf\xe9", "tea"]),
         ("text,label\na,1.0\nb,beta\n", ["1.0", "beta"]),
         ('{"text": "a", "label": false}\n{"text": "b", "label": true}', ["false", "true"]),
         ("text,label\na,FALSE\nb,True\n", ["false", "true"]),
         ("text,label\na,None\nb,NA\n", ["None", "NA"]),
     ],
 )
-def test_numbers_and_truth_values_are_labels(read, content, labels):
-    assert [label for _, label in read(content)] == labels
+def test_numbers_and_truth_values_are_labels(tmp_path, content, labels):
+    (tmp_path / "file").write_text(content, encoding="utf-8")
+    assert [row.answers[0] for row in OwnFiles({"train": str(tmp_path / "file")}, {}).as_written] == labels
 
 
 def test_squad_in_its_three_shapes(read):
@@ -218,3 +225,29 @@ def test_a_file_that_is_too_large_is_refused_unread(read, monkeypatch):
 def test_senseless_columns_are_refused(text):
     with pytest.raises(ValueError, match=repr(text)):
         parse_columns(text)
+
+
+def test_the_work_on_a_header_grows_only_with_its_width(read, monkeypatch):
+    class Counted(str):
+        def strip(self):
+            return self
+
+        def __eq__(self, other):
+            comparisons.append(1)
+            return str.__eq__(self, other)
+
+        __hash__ = str.__hash__
+
+    def counted_rows(*args):
+        return (row._replace(cells=list(map(Counted, row.cells))) for row in split_rows(*args))
+
+    comparisons, split_rows = [], tables.split_rows
+    monkeypatch.setattr(tables, "split_rows", counted_rows)
+    assert read(table([("text", "label", *map("c{}".format, range(500))), ("a", "b", *["1"] * 500)])) == [("a", "b")]
+    assert len(comparisons) < 5000
+
+
+def test_a_large_file_is_announced_before_it_is_read(read, monkeypatch, capsys):
+    monkeypatch.setattr(formats, "MEGABYTE", 10)
+    read(CSV)
+    assert "Reading file.dat" in capsys.readouterr().err

@@ -3,10 +3,12 @@
 import codecs
 import csv
 import io
+import json
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
@@ -18,11 +20,12 @@ from app.tasks.columns import Columns, account, read_entries
 from app.tasks.records import MAX_FIELD_CHARACTERS
 from plumbing.console import printable, say, warn
 from plumbing.errors import BadFile, UserError
-from plumbing.files import atomic, is_private, json_line
+from plumbing.files import atomic, json_line
 from plumbing.process import command
 
 Replier = Callable[[Sequence[tuple[str, str]]], list[Reply]]  # takes contexts with their questions
 RUN_FILES = ("run.json", "results.json", "**/*.safetensors", "predictions/*", "replay/*", "curves/*")
+RESULT_COLUMNS = {"task", "prediction"}
 DELIMITERS = {".csv": ",", ".tsv": "\t"}
 
 
@@ -94,19 +97,38 @@ def with_reply(fields: dict[str, Any], reply: Reply, confidence: bool) -> dict[s
     return row | added
 
 
-def as_table(rows: list[dict[str, Any]], delimiter: str) -> bytes:
-    names = list(dict.fromkeys(name for row in rows for name in row))
-    text = io.StringIO()
-    lines: list[list[Any]] = [names, *([row.get(name) for name in names] for row in rows)]
-    csv.writer(text, delimiter=delimiter).writerows(map(spreadsheet_cell, line) for line in lines)
-    return text.getvalue().encode("utf-8-sig", errors="backslashreplace")  # Excel needs the mark to see UTF-8
+def table_lines(rows: Callable[[], Iterator[dict[str, Any]]], delimiter: str) -> Iterator[bytes]:
+    """The rows are made twice, which takes less memory than keeping them until all their columns are known."""
+    names = list(dict.fromkeys(name for row in rows() for name in row))
+    yield codecs.BOM_UTF8  # which Excel needs to see UTF-8
+    lines: Iterator[list[Any]] = ([row.get(name) for name in names] for row in rows())
+    for cells in chain([names], lines):
+        csv.writer(text := io.StringIO(), delimiter=delimiter).writerow(map(spreadsheet_cell, cells))
+        yield text.getvalue().encode(errors="backslashreplace")
 
 
-def opened(out: Path | None, private: bool) -> AbstractContextManager[BinaryIO]:
-    """A file is replaced whole, behind any link. A pipe or a device can only be written to."""
-    if out and out.exists() and (not out.is_file() or out.parts[:2] in (("/", "proc"), ("/", "dev"))):
-        return out.open("wb")
-    return atomic(out.resolve(), private) if out else nullcontext(sys.stdout.buffer)
+def is_stream(out: Path) -> bool:
+    """A pipe or a device can only be written to."""
+    return out.exists() and (not out.is_file() or out.parts[:2] in (("/", "proc"), ("/", "dev")))
+
+
+def opened(out: Path | None) -> AbstractContextManager[BinaryIO]:
+    """A file is replaced whole, behind any link."""
+    if not out:
+        return nullcontext(sys.stdout.buffer)
+    return out.open("wb") if is_stream(out) else atomic(out.resolve(), private=True)
+
+
+def is_replaceable(out: Path) -> bool:
+    """Whether a file is empty, or starts as our results do."""
+    with out.open(encoding="utf-8-sig", errors="replace", newline="") as file:
+        start = file.read(4 * MAX_FIELD_CHARACTERS)
+    with suppress(ValueError, RecursionError, csv.Error):
+        if start.startswith("{"):
+            return json.JSONDecoder().raw_decode(start)[0].keys() >= RESULT_COLUMNS
+        headers = (next(csv.reader(io.StringIO(start), delimiter=each), []) for each in DELIMITERS.values())
+        return not start.strip() or any(RESULT_COLUMNS.issubset(header) for header in headers)
+    return False
 
 
 def check_out(run: Run, out: Path, inputs: Path) -> None:
@@ -118,6 +140,8 @@ def check_out(run: Run, out: Path, inputs: Path) -> None:
     needed += [path for pattern in RUN_FILES for path in run.folder.glob(pattern)]
     if out.exists() and any(path.exists() and out.samefile(path) for path in needed):
         raise UserError(f"--out {out} would replace a file that {run.folder} needs. Name another file.")
+    if out.exists() and not is_stream(out) and not is_replaceable(out):
+        raise UserError(f"--out {out} would replace a file that holds no results. Name another file, or delete it.")
 
 
 def answer_file(replier: Replier, path: Path, columns: Columns, out: Path | None, confidence: bool) -> None:
@@ -132,12 +156,15 @@ def answer_file(replier: Replier, path: Path, columns: Columns, out: Path | None
     say(account(path, columns, entries))
     for note in notes:
         warn(f"{path.name}: {note}")
-    with opened(out, is_private(path)) as file:  # first, in case it cannot be written
+    with opened(out) as file:  # first, in case it cannot be written
         replies = replier([(entry.context, entry.question) for entry in entries])
         confidence = confidence or any(reply.confidence is not None for reply in replies)
-        rows = [with_reply(e.record.fields, reply, confidence) for e, reply in zip(entries, replies, strict=True)]
+
+        def rows() -> Iterator[dict[str, Any]]:
+            return (with_reply(e.record.fields, reply, confidence) for e, reply in zip(entries, replies, strict=True))
+
         delimiter = DELIMITERS.get(out.suffix.lower()) if out else None
-        file.write(as_table(rows, delimiter) if delimiter else b"".join(map(json_line, rows)))
+        file.writelines(table_lines(rows, delimiter) if delimiter else map(json_line, rows()))
     unanswered: dict[str | None, list[str]] = {}  # reason -> places
     for entry, reply in zip(entries, replies, strict=True):
         if reply.prediction is None:

@@ -1,6 +1,6 @@
 """Finding and reading a training command's data, so that a fault shows before the model is even loaded."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from app.commands.flags import TaskRequest
@@ -49,7 +49,7 @@ def follow_finished(run: Run, request: TaskRequest) -> None:
     if place == before:
         return
     record = run.records[task]
-    source = run.data.own_task(place, record)
+    source = run.data.own_task(task, place)
     is_recut = before and before.part != place.part
     has_moved = not before or files["train"] != before.files["train"]
     if is_recut or (has_moved and source.fingerprint != record.fingerprint):
@@ -62,7 +62,7 @@ def follow_finished(run: Run, request: TaskRequest) -> None:
     run.manifest.own[task] = place
 
 
-def own_data(run: Run, request: TaskRequest, stopped: Training | None) -> Data:
+def own_data(run: Run, request: TaskRequest, stopped: Training | None, to_train: Collection[str]) -> Data:
     """Whatever this command leaves open stays as it was for that task."""
     task = request.name
     record = run.records.get(task)
@@ -81,14 +81,12 @@ def own_data(run: Run, request: TaskRequest, stopped: Training | None) -> Data:
     earlier = stopped or record
     own = earlier.settings.own.updated(request.own) if earlier and earlier.settings.own else request.own
     files = OwnFiles(place.files, place.columns, own.labels, wants_dev=request.split == "dev")
-    continued = record if request.start_from == task else None
     if stopped:
-        files = replace(files, held_out=stopped.held_out, is_older=stopped.held_out is None)
-    elif continued:  # without digests of what its weights have seen, only their old split is safe
-        files = replace(files, is_older=continued.taught is None)
-    source = OwnTask(
-        run.data.read_once(files), own.metric, place.part, taught=(continued.taught or ()) if continued else ()
-    )
+        files = replace(files, held_out=stopped.held_out, reading=stopped.reading)
+    elif record and request.start_from == task and record.taught is None:
+        files = replace(files, reading=0)  # without digests of what its weights have seen, only their old split is safe
+    other_parts = run.data.other_parts(task, place, leaving=to_train)
+    source = OwnTask(run.data.read_once(files), own.metric, place.part, other_parts=other_parts)
     return Data(request, source, stopped, place, own)
 
 
@@ -123,7 +121,7 @@ def data_to_train_on(run: Run, requests: Sequence[TaskRequest], sample: bool, is
             if task in CORPORA:
                 data[task] = Data(request, run.data.source(task, sample), stopped)
             else:
-                data[task] = own_data(run, request, stopped)
+                data[task] = own_data(run, request, stopped, new)
             data[task].source.check(task, "train", request.split)
         elif task not in CORPORA:
             follow_finished(run, request)

@@ -22,7 +22,7 @@ def learning_curves(run: Results) -> dict[str, dict[str, dict[int, float]]]:
 def main(argv: Sequence[str] | None = None) -> None:
     with command():
         options = report_flags(argv)
-        groups = group_runs([finished_results(path) for path in options.runs])
+        groups = group_runs([(name, list(map(finished_results, paths))) for name, paths in options.runs])
         for title, table in TABLES.items():
             if len(rows := list(table(groups))) > 1:
                 print(printable(FORMATS[options.format](title, rows)))

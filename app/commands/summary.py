@@ -11,6 +11,8 @@ from app.store.run import Run
 from app.tasks.builtin import CORPORA
 from plumbing.console import clock, printable
 
+UNTAUGHT = "row(s) have a label that was never taught, and count as wrong"
+
 
 @dataclass
 class Notes:
@@ -50,7 +52,9 @@ def routed_line(results: Results) -> str:
         return "With no task named, not every task could be scored."
     scores = list(results.routed.scores.values())
     overall = mean(score.main for score in scores)
-    return f"With no task named: a mean of {overall:.2f} over {len(scores)} task(s).{router_alone(scores)}"
+    n_untaught = sum(score.untaught or 0 for score in scores)
+    untaught = f" In it, {n_untaught:,} {UNTAUGHT}." if n_untaught else ""
+    return f"With no task named: a mean of {overall:.2f} over {len(scores)} task(s).{untaught}{router_alone(scores)}"
 
 
 def router_alone(scores: list[Score]) -> str:
@@ -81,7 +85,10 @@ def score_table(results: Results, measured: Collection[str], remarks: Mapping[st
             rows += [["", name, f"{percent:.2f}", "", "", "", ""] for name, percent in alone.items()]
         ours.append(score.main)
         if score.left_out:
-            reasons.append(f"{score.left_out:,} {score.setup.split} inputs were left out, since they are also in train")
+            reasons.append(
+                f"{score.left_out:,} {score.setup.split} inputs were left out, since the weights were taught them"
+            )
+        reasons += [f"{score.untaught:,} {UNTAUGHT}"] if score.untaught else []
         reasons += [f"answers drawn with top-k {score.setup.top_k}"] if score.setup.top_k > 1 else []
         for note in reasons + majority(score) + remarks.get(task, []):
             notes.setdefault(note, []).append(task)

@@ -1,18 +1,35 @@
-"""A table as Markdown, CSV or LaTeX. A cell is text, but for the report's own *emphasis* and `digests`."""
+"""A table as Markdown, CSV or LaTeX. A cell is text, whatever signs it holds."""
 
 import csv
 import io
 import json
 import re
-from collections.abc import Iterable
 from typing import Any
 
 Rows = list[list[str]]  # the first is the header
+
+
+class Emphasised(str):
+    """A cell that the report sets in italics."""
+
+
+class Code(str):
+    """A cell of the report's own digests."""
+
+
+MARKDOWN = {sign: f"\\{sign}" for sign in "\\`*[]|~$"} | {"<": "&lt;", ">": "&gt;", "&": "&amp;", "\n": " "}
 LATEX = {sign: f"\\{sign}" for sign in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
     "^": r"\textasciicircum{}",
     "±": r"$\pm$",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "`": r"\textasciigrave{}",
+    "[": "{[}",  # either would be read as part of the \\ that ends the row before
+    "*": "{*}",
+    "\n": " ",
 }
 
 
@@ -23,28 +40,28 @@ def spreadsheet_cell(value: Any) -> str:
     return "'" + value if is_formula else value
 
 
-def markdown(rows: Iterable[list[str]]) -> str:
-    special = r"\||(?<![^\W_])_|_(?![^\W_])"  # between two letters, _ means nothing
-    header, *body = ([re.sub(special, r"\\\g<0>", cell) for cell in row] for row in rows)
-    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *body))
-
-
 def as_markdown(title: str, rows: Rows) -> str:
-    return f"### {title}\n\n{markdown(rows)}\n"
+    def escaped(cell: str) -> str:
+        text = cell.translate(str.maketrans(MARKDOWN))
+        text = re.sub(r"(?<![^\W_])_|_(?![^\W_])", r"\\_", text)  # between two letters, _ means nothing
+        return f"*{text}*" if isinstance(cell, Emphasised) else f"`{text}`" if isinstance(cell, Code) else text
+
+    header, *body = (list(map(escaped, row)) for row in rows)
+    lines = [f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *body)]
+    return "\n".join([f"### {title}", "", *lines, ""])
 
 
 def as_csv(title: str, rows: Rows) -> str:
-    def plain(cell: str) -> str:
-        return spreadsheet_cell(re.sub("[*`]", "", cell))
-
-    csv.writer(text := io.StringIO(), lineterminator="\n").writerows([[title], *(map(plain, row) for row in rows)])
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows([[title], *(map(spreadsheet_cell, row) for row in rows)])
     return text.getvalue()
 
 
 def as_latex(title: str, rows: Rows) -> str:
     def escaped(cell: str) -> str:
         text = re.sub("-(?=-)", "-{}", cell.translate(str.maketrans(LATEX)))  # or -- would become a dash
-        return re.sub("`(.*?)`", r"\\texttt{\1}", re.sub(r"\*(.*?)\*", r"\\emph{\1}", text))
+        style = {Emphasised: "emph", Code: "texttt"}.get(type(cell))
+        return rf"\{style}{{{text}}}" if style else text
 
     header, *body = (" & ".join(map(escaped, row)) + r" \\" for row in rows)
     start = [r"\begin{table}", rf"\caption{{{escaped(title)}}}", rf"\begin{{tabular}}{{{'l' * len(rows[0])}}}"]

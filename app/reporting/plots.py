@@ -16,7 +16,8 @@ MARKERS = "osD^vPX*"  # so that lines which lie on each other, or are printed in
 
 def style(index: int, name: str) -> dict[str, Any]:
     marker = MARKERS[index % len(MARKERS)]
-    return {"label": name.replace("$", r"\$"), "color": f"C{index}", "marker": marker, "fillstyle": "none"}
+    label = " " + name.replace("$", r"\$")  # matplotlib would hide one that starts with _, and read $ as a formula
+    return {"label": label, "color": f"C{index}", "marker": marker, "fillstyle": "none"}
 
 
 def panels(figure: Any, tasks: Iterable[str], n_runs: int) -> dict[str, Any]:

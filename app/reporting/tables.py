@@ -16,6 +16,7 @@ from app.reporting.compare import (
     routed_curve,
     score_matrix,
 )
+from app.reporting.markup import Code, Emphasised
 from app.store.record import Size
 from app.store.results import Results
 from app.tasks.builtin import CORPORA
@@ -100,7 +101,45 @@ def time_table(groups: dict[str, Group]) -> Iterator[list[str]]:
         times = [spread([seconds(run, per_epoch) for run in group], digits=0) for per_epoch in (False, True)]
         yield [name, epochs, *times, "; ".join(hardware)]
     for method, (total, n_epochs) in PAPER_TIMES.items() if has_papers_stream(groups) else ():
-        yield [f"*the paper's {method}*", str(n_epochs), f"{total:,}", f"{total / n_epochs:.0f}", "V100"]
+        yield [Emphasised(f"the paper's {method}"), str(n_epochs), f"{total:,}", f"{total / n_epochs:.0f}", "V100"]
+
+
+def without_router(run: Results) -> dict[str, float | None]:
+    """Each task's score from its adapters alone. Where the router had a say, that is known only as em."""
+    return {
+        task: score.main if score.adapters_alone is None else score.adapters_alone if score.metric == "em" else None
+        for task, score in run.named.scores.items()
+    }
+
+
+def mean_without_router(run: Results) -> float | None:
+    return mean_if_known(list(without_router(run).values()))
+
+
+def mean_if_known(values: list[float | None]) -> float | None:
+    return None if None in values else mean(value or 0 for value in values)
+
+
+def alone_row(name: str, group: Group, columns: list[str]) -> list[str]:
+    def cell(task: str) -> str:
+        em = spread([run.named.scores[task].adapters_alone for run in group])
+        return spread([without_router(run)[task] for run in group]) or f"{em} by em"
+
+    tasks = columns_of(group[0])
+    cells = [cell(tasks[column]) if column in tasks else "" for column in columns]
+    return [
+        f"{name}, alone: without the router",
+        str(len(group)),
+        *cells,
+        spread(list(map(mean_without_router, group))),
+        "",
+        "",
+    ]
+
+
+def has_router(group: Group) -> bool:
+    """Whether it has helped to choose labels, which a baseline has to do without."""
+    return any(score.adapters_alone is not None for run in group for score in run.named.scores.values())
 
 
 def score_table(groups: dict[str, Group]) -> Iterator[list[str]]:
@@ -111,11 +150,13 @@ def score_table(groups: dict[str, Group]) -> Iterator[list[str]]:
         final = spread([mean(headline(run.named.scores).values()) for run in group])
         measures = [spread([measure(matrix) for matrix in matrices]) for measure in (forgetting, backward_transfer)]
         yield [name, str(len(group)), *(score_cell(group, task) for task in tasks), final, *measures]
+        if has_router(group) and any(other[0].method != "adapters" for other in groups.values()):
+            yield alone_row(name, group, tasks)
     for method in PAPER_TIMES if set(tasks) & set(PAPER_TASKS) else ():
         scores = {task: CORPORA[task].paper_scores[method] for task in PAPER_TASKS}
         cells = [spread([scores.get(task)]) for task in tasks]
         final = spread([mean(scores.values())]) if has_papers_stream(groups) else ""
-        yield [f"*the paper's {method}*", "", *cells, final, "", ""]
+        yield [Emphasised(f"the paper's {method}"), "", *cells, final, "", ""]
 
 
 def routed_groups(groups: dict[str, Group]) -> dict[str, Group]:
@@ -123,22 +164,24 @@ def routed_groups(groups: dict[str, Group]) -> dict[str, Group]:
 
 
 def routed_table(groups: dict[str, Group]) -> Iterator[list[str]]:
-    def over_tasks(values: list[float | None]) -> float | None:
-        return None if None in values else mean(value or 0 for value in values)
-
     def figures(run: Results) -> list[float | None]:
         scores = run.routed.scores.values()
         is_whole = len(routed_curve(run)) == len(run.tasks)
         return [
-            *(mean(headline(history.scores).values()) for history in (run.named, run.routed)),
-            over_tasks([score.router_alone for score in scores]),
-            over_tasks([score.right_task for score in scores]),
+            mean(headline(run.named.scores).values()),
+            mean_without_router(run) if has_router([run]) else None,
+            mean(headline(run.routed.scores).values()),
+            mean_if_known([score.router_alone for score in scores]),
+            mean_if_known([score.right_task for score in scores]),
             forgetting([headline(stage.scores) for stage in run.routed.stages]) if is_whole else None,
         ]
 
-    yield ["Run", "Mean, task named", "Mean, no task named", "Router alone", "Right task", "Forgetting, no task named"]
+    named = ["Mean, task named", "Adapters alone, task named"]
+    unnamed = ["Mean, no task named", "Router alone", "Right task", "Forgetting, no task named"]
+    yield ["Run", *named, *unnamed, "Rows of untaught labels"]
     for name, group in routed_groups(groups).items():
-        yield [name, *map(spread, zip(*map(figures, group), strict=True))]
+        untaught = sum(score.untaught or 0 for score in group[0].routed.scores.values())
+        yield [name, *map(spread, zip(*map(figures, group), strict=True)), f"{untaught:,}"]
 
 
 def routed_stage_table(groups: dict[str, Group]) -> Iterator[list[str]]:
@@ -156,10 +199,10 @@ def order_table(groups: dict[str, Group]) -> Iterator[list[str]]:
     yield ["Run", "Order", *columns, "Digests of the adapters"]
     for name, pooled in groups.items():
         for group in by_order({name: pooled}).values():
-            digests = "; ".join(" ".join(f"`{run.entries[task].sha256[:6]}`" for task in PAPER_TASKS) for run in group)
-            yield [name, ", ".join(group[0].tasks), *(score_cell(group, column) for column in columns), digests]
+            digests = "; ".join(" ".join(run.entries[task].sha256[:6] for task in PAPER_TASKS) for run in group)
+            yield [name, ", ".join(group[0].tasks), *(score_cell(group, column) for column in columns), Code(digests)]
     for order, scores in PAPER_ORDERS.items() if groups else ():
-        yield ["*the paper's adapters*", order, *map(str, scores), *[""] * (len(columns) - len(scores)), ""]
+        yield [Emphasised("the paper's adapters"), order, *map(str, scores), *[""] * (len(columns) - len(scores)), ""]
 
 
 def size_of(run: Results, task: str) -> tuple[str, Size]:
@@ -176,10 +219,10 @@ def parameter_table(groups: dict[str, Group]) -> Iterator[list[str]]:
     yield ["Part", "Adapters", "LAMOL", "Increase", "Increase %"]
     sizes = dict.fromkeys(size_of(group[0], task) for group in groups.values() for task in group[0].tasks)
     sources = [(name, size.n_layer, parts_of(size)) for name, size in sizes if size.added]
-    for source, n_layer, rows in [*sources, ("*the paper's*", 12, PAPER_PARAMETERS)]:
+    for source, n_layer, rows in [*sources, (Emphasised("the paper's"), 12, PAPER_PARAMETERS)]:
         for part, (more, plain) in zip(("1 layer", f"{n_layer} layers", "Total"), rows, strict=True):
             counts = [f"{number:,}" for number in (more, plain, more - plain)]
-            yield [f"{part}, {source}", *counts, f"{100 * (more - plain) / plain:.2f}"]
+            yield [type(source)(f"{part}, {source}"), *counts, f"{100 * (more - plain) / plain:.2f}"]
 
 
 def parts_of(size: Size) -> list[tuple[int, int]]:

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator
 from contextlib import nullcontext, suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import torch
@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from app.store.code_check import same_outputs
 from app.store.curves import Curve, curve_path
 from app.store.file_format import Json, build, load_tensors, save_tensors, with_checksum
-from app.store.record import Settings, Training
-from plumbing.console import Progress, say
+from app.store.record import Settings, Training, reading_in
+from plumbing.console import Progress, say, warn
 from plumbing.errors import Diverged, UserError, with_advice
 from plumbing.process import deferred_stop
 from plumbing.tensors import tensor_digest
@@ -40,6 +40,7 @@ def training_in(stored: Json) -> Training:
     inputs = stored["trained_on"] if isinstance(stored["trained_on"], list) else [stored["trained_on"]]
     digests = tuple(each if isinstance(each, str) else each["sha256"] for each in inputs)
     typed = {"settings": Settings.read(stored["settings"]), "inputs": digests, "outputs": stored.get("design")}
+    typed["reading"] = reading_in(stored)
     return build(Training, stored | typed)
 
 
@@ -51,11 +52,12 @@ def stopped_training(run_folder: Path, task: str, redo: bool) -> Training | None
 
 
 class Checkpoint:
-    def __init__(self, run_folder: Path, task: str, training: Training, redo: bool) -> None:
+    def __init__(self, run_folder: Path, task: str, training: Training, redo: bool, private: bool) -> None:
         self.path = checkpoint_path(run_folder, task)
         self.task = task
         self.training = training
         self.redo = redo
+        self.private = private
         self.curve = Curve(curve_path(run_folder, task))
         self.seconds = 0.0  # spent on training, in this process and in those before it
         self.last_step = torch.tensor(torch.nan), 0  # its loss, and the tokens that it computed
@@ -68,7 +70,7 @@ class Checkpoint:
             if changed := training_in(stored).differences(self.training):
                 raise self.refusal(changed)
             if not same_outputs(stored.get("design"), self.training.outputs):
-                raise self.refusal("code that computed something else than adapter.py and gpt2.py now do")
+                raise self.refusal("code that computed something else than it does now")
         except UserError:
             if not self.redo:
                 raise
@@ -106,7 +108,16 @@ class Checkpoint:
         self.seconds = stored["seconds"]
         self.curve.rows = stored.get("curve", [])  # so that a kill leaves no gap
         say(f"{self.task}: resuming after step {stored['step']}")
+        self.note_code(stored.get("code") or "unknown")
         return stored["step"]
+
+    def note_code(self, began_with: str) -> None:
+        """Weights that two versions of the code have trained are the result of neither."""
+        codes = began_with.split("+")
+        if codes[-1] != self.training.code:
+            codes.append(str(self.training.code))
+            warn(f"{self.task} was begun by other code. It goes on, but report.py will pool it with neither version")
+        self.training = replace(self.training, code="+".join(codes))
 
     def steps(self, model: nn.Module, optimizer: torch.optim.Optimizer, n_steps: int) -> Iterator[int]:
         """range(n_steps), but from where the last process stopped. Saves now and then, and before a signal acts."""
@@ -149,4 +160,6 @@ class Checkpoint:
         what["design"] = what.pop("outputs")
         progress = {"step": step, "seconds": self.seconds, "redo": self.redo, "curve": self.curve.numbers()}
         tensors |= {BUFFER + name: buffer for name, buffer in model.named_buffers()}
-        save_tensors(self.path, "checkpoint", tensors, with_checksum(tensor_digest(tensors), what | progress))
+        save_tensors(
+            self.path, "checkpoint", tensors, with_checksum(tensor_digest(tensors), what | progress), self.private
+        )

@@ -61,9 +61,9 @@ def with_checksum(digest_of_tensors: str, stored: Json) -> Json:
     return stored | {"sha256": checksum(digest_of_tensors, stored)}
 
 
-def save_tensors(path: Path, kind: str, tensors: Mapping[str, Tensor], stored: Json) -> None:
+def save_tensors(path: Path, kind: str, tensors: Mapping[str, Tensor], stored: Json, private: bool) -> None:
     """`stored` is what with_checksum() returned."""
-    write_tensors(path, tensors, {kind: json.dumps(stored, sort_keys=True)})
+    write_tensors(path, tensors, {kind: json.dumps(stored, sort_keys=True)}, private)
 
 
 def load_tensors(path: Path, kind: str) -> tuple[dict[str, Tensor], Json]:

@@ -33,14 +33,6 @@ def is_task_files(entry: Any) -> bool:
     return has_files and "train" in entry["files"] and is_part(entry.get("part", [1, 1]))
 
 
-def followed(place: str, was_in: str, is_in: str) -> str:
-    """A run that was copied or moved along with its data goes on with that copy."""
-    with suppress(ValueError):  # on Windows, from one drive to another
-        if os.path.exists(along := os.path.normpath(os.path.join(is_in, os.path.relpath(place, was_in)))):
-            return along
-    return place
-
-
 @dataclass
 class Manifest:
     path: Path
@@ -51,39 +43,48 @@ class Manifest:
     pending: dict[str, TaskFiles] = field(default_factory=dict)  # and those of a training that has not ended
     command: str = ""  # the digest of one that has not ended
     trained: list[str] = field(default_factory=list)  # the tasks that it has finished
+    storing: dict[str, str] = field(default_factory=dict)  # by task, the digest of weights that it is about to write
     replay_seconds: dict[str, float] = field(default_factory=dict)  # by unfinished task, which may be resumed
+    was_in: str | None = None  # the folder that the run was in, when these paths were written
 
     @staticmethod
     def read(path: Path, method: str) -> "Manifest":
         def parse(stored: Json) -> Manifest:
-            def found(place: str) -> str:
-                return followed(place, stored["folder"], os.path.abspath(path.parent)) if "folder" in stored else place
-
             def own_place(task: str, entry: Any) -> TaskFiles:
                 if not is_task_files(entry):
                     raise UserError(f"{path} does not say where the data of {task} is. Mend that entry, or remove it.")
-                return build(
-                    TaskFiles, entry | {"files": {split: found(file) for split, file in entry["files"].items()}}
-                )
+                return build(TaskFiles, entry)
 
             data = stored["data"]
             return Manifest(
                 path,
                 method,
                 os.fspath(stored["model"]),
-                {task: found(entry) for task, entry in data.items() if isinstance(entry, str)},
+                {task: entry for task, entry in data.items() if isinstance(entry, str)},
                 {task: own_place(task, entry) for task, entry in data.items() if not isinstance(entry, str)},
                 {task: own_place(task, entry) for task, entry in stored.get("pending", {}).items()},
                 stored["command"],
                 list(stored["trained"]),
+                dict(stored.get("storing", {})),
                 dict(stored.get("replay_seconds", {})),
+                os.fspath(stored["folder"]) if "folder" in stored else None,
             )
 
         with with_advice(REMAKE):
             return read_typed(path, method, parse) if path.exists() else Manifest(path, method)
 
+    def beside_the_run(self, place: str) -> str:
+        """If the run was copied or moved: whatever now lies in the same place, seen from it. It may be anything."""
+        with suppress(ValueError):  # on Windows, from one drive to another
+            seen = os.path.relpath(place, self.was_in or self.path.parent)
+            if os.path.exists(along := os.path.abspath(self.path.parent / seen)):
+                return along
+        return place
+
     def settle(self, task: str) -> None:
-        """Its new weights are stored, so their files are now the task's."""
+        """Its new weights are stored, so this command has trained it, and their files are now the task's."""
+        del self.storing[task]
+        self.trained.append(task)
         if task in self.pending:
             self.own[task] = self.pending.pop(task)
 
@@ -91,4 +92,5 @@ class Manifest:
         own, pending = ({t: without_none(asdict(p)) for t, p in places.items()} for places in (self.own, self.pending))
         where: Json = {"folder": os.path.abspath(self.path.parent), "model": self.model, "data": self.folders | own}
         progress: Json = {"command": self.command, "trained": self.trained, "replay_seconds": self.replay_seconds}
+        progress["storing"] = self.storing
         write_json(self.path, {"format": FORMAT, "method": self.method} | where | {"pending": pending} | progress)

@@ -32,6 +32,7 @@ class Score:
     router_alone: float | None = None  # the em of the router's own labels
     adapters_alone: float | None = None  # and of the adapters', where the two chose together
     left_out: int | None = None  # the examples that were not scored, since they were taught
+    untaught: int | None = None  # with no task named: those whose label no part was taught, which count as wrong
     majority: float | None = None  # the em of always the commonest label
     status: str | None = None  # MEASURED or CARRIED_OVER, where the task is named
 
@@ -52,6 +53,7 @@ class Score:
 class StageScore:
     percents: Percents
     setup: ScoringSetup
+    examples: str | None  # the digest of those that were scored
     status: str | None = None
 
 
@@ -68,17 +70,27 @@ class Stage:
     retained: dict[str, Retention] | None = None  # by earlier task, where tasks are named
 
     @staticmethod
-    def read(stored: Json) -> "Stage":
+    def read(stored: Json, now: dict[str, str]) -> "Stage":
+        """`now` has the digest of the examples that each task is scored on. A stage names only other ones."""
         scores = {
-            task: StageScore(dict(stored["scores"][task]), build(ScoringSetup, how), how.get("status"))
+            task: StageScore(
+                dict(stored["scores"][task]),
+                build(ScoringSetup, how),
+                how.get("sha256", now.get(task)),
+                how.get("status"),
+            )
             for task, how in stored["scoring"].items()
         }
         retained = {task: build(Retention, each) for task, each in stored.get("retained", {}).items()}
         return Stage(stored["after"], scores, retained if "retained" in stored else None)
 
-    def stored(self) -> Json:
+    def stored(self, now: dict[str, str]) -> Json:
+        def how(task: str, score: StageScore) -> Json:
+            examples = None if score.examples == now.get(task) else score.examples
+            return asdict(score.setup) | without_none({"sha256": examples, "status": score.status})
+
         percents = {task: score.percents for task, score in self.scores.items()}
-        scoring = {task: asdict(s.setup) | without_none({"status": s.status}) for task, s in self.scores.items()}
+        scoring = {task: how(task, score) for task, score in self.scores.items()}
         retained = None if self.retained is None else {task: asdict(each) for task, each in self.retained.items()}
         return without_none({"after": self.after, "scores": percents, "scoring": scoring, "retained": retained})
 
@@ -91,7 +103,7 @@ class ScoreHistory:
     stages: list[Stage] = field(default_factory=list)
 
     def snapshot(self) -> dict[str, StageScore]:
-        return {task: StageScore(score.percents, score.setup, score.status) for task, score in self.scores.items()}
+        return {task: StageScore(s.percents, s.setup, s.data.sha256, s.status) for task, s in self.scores.items()}
 
     @staticmethod
     def read(stored: Json) -> "ScoreHistory":
@@ -107,12 +119,19 @@ class ScoreHistory:
             }
             return build(Score, how | typed)
 
-        return ScoreHistory({task: score(task) for task in stored["scores"]}, list(map(Stage.read, stored["stages"])))
+        history = ScoreHistory({task: score(task) for task in stored["scores"]})
+        history.stages = [Stage.read(stage, history.examples) for stage in stored["stages"]]
+        return history
+
+    @property
+    def examples(self) -> dict[str, str]:
+        return {task: score.data.sha256 for task, score in self.scores.items()}
 
     def stored(self) -> Json:
+        examples = self.examples
         return {
             "scores": {task: score.percents for task, score in self.scores.items()},
-            "stages": [stage.stored() for stage in self.stages],
+            "stages": [stage.stored(examples) for stage in self.stages],
             "intervals": {task: score.intervals for task, score in self.scores.items()},
             "scoring": {task: score.scoring() for task, score in self.scores.items()},
         }
@@ -135,13 +154,14 @@ class Entry:
     replay: ReplayCount | None
     outputs: tuple[float, ...] | None
     size: Size | None
+    code: str | None
     times: Times = field(default_factory=Times)
     hardware: Hardware | None = None
 
     @staticmethod
     def read(stored: Json, task: str) -> "Entry":
-        optional = ("replay", "design", "size", "hardware")
-        replay, outputs, size, hardware = (stored.get(key, {}).get(task) for key in optional)
+        optional = ("replay", "design", "size", "code", "hardware")
+        replay, outputs, size, code, hardware = (stored.get(key, {}).get(task) for key in optional)
         return Entry(
             Settings.read(stored["settings"][task]),
             build(DataStamp, stored["trained_on"][task]),
@@ -149,6 +169,7 @@ class Entry:
             replay and build(ReplayCount, replay),
             outputs and tuple(outputs),
             size and build(Size, size),
+            code,
             build(Times, stored["times"][task]),
             hardware and build(Hardware, hardware),
         )
@@ -188,7 +209,8 @@ class Results:
         stored |= self.named.stored()
         for key in ("settings", "trained_on", "replay", "sha256", "times", "hardware"):
             stored[key] = without_none({task: entry[key] for task, entry in entries.items()})
-        later = {key: without_none({task: each[key] for task, each in entries.items()}) for key in ("design", "size")}
+        added_later = ("design", "size", "code")
+        later = {key: without_none({task: each[key] for task, each in entries.items()}) for key in added_later}
         stored |= {key: table for key, table in (later | {"alike": self.alike}).items() if table}
         stored |= {"routed": self.routed.stored()} if self.routed != ScoreHistory() else {}
         if stored != self.on_disk:
@@ -204,8 +226,7 @@ class Results:
         return self.routed.scores.keys() == self.entries.keys()
 
     def add_task(self, task: str, record: TaskRecord) -> None:
-        repeated = record.settings, record.trained_on, record.sha256, record.replay, record.outputs, record.size
-        self.entries[task] = Entry(*repeated)
+        self.entries[task] = build(Entry, vars(record))
 
     def remove_task(self, task: str) -> None:
         self.entries.pop(task, None)
@@ -224,9 +245,9 @@ class Results:
         return score.setup if score else ScoringSetup("test", self.entries[task].settings.recipe.top_k)
 
     def add_score(self, task: str, score: Score, seconds: float) -> None:
-        routed = self.routed.scores.get(task)
-        if routed and (routed.setup, routed.data) != (score.setup, score.data):
-            del self.routed.scores[task]
+        before = self.named.scores.get(task)
+        if not before or (before.setup, before.data) != (score.setup, score.data):
+            self.routed.scores.pop(task, None)
         self.named.scores[task] = replace(score, status=MEASURED)
         self.entries[task].times.score_seconds = seconds
         self.update_last_stage()

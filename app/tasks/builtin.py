@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -109,6 +109,7 @@ class DataFolder:
 
     folder: Path
     may_download: bool = True
+    parsed: dict[tuple[Path, str], list[Example]] = field(default_factory=dict)  # by file and split
 
     def path(self, task: str, split: str) -> Path:
         return self.folder / task / CORPORA[task].file(split)[0]
@@ -125,6 +126,8 @@ class DataFolder:
             raise CannotScore(f"The run does not know its files. Give train.py or lamol.py --tasks {task}=FILE.")
         corpus = CORPORA[task]
         path = self.path(task, split)
+        if (path, split) in self.parsed:
+            return self.parsed[path, split]
         url = corpus.address + path.name
         way_out = "Or use --sample, which works without it."
         if not path.is_file():
@@ -144,7 +147,7 @@ class DataFolder:
             # In a folder that the user names, another file may be meant. In our own, it is damage.
             if self.folder == download_folder().resolve() and self.origin(task, split) == "custom":
                 raise BadFile(f"{path} does not have the published checksum")
-        return rows
+        return self.parsed.setdefault((path, split), rows)
 
     def check(self, task: str, *splits: str) -> None:
         """Fetch and read the files now, so that a fault in one shows before any work is done."""

@@ -17,6 +17,14 @@ SPEAKERS = {
     "gpt": "assistant",
 }
 WHOLE_CHATS = ("messages", "conversations")
+TOOL_CALLS = ("tool_calls", "function_call")
+NO_TOOLS = "Only text is taught, so write any tool's call, tool's result or picture as text, or remove the chat"
+
+
+def check_no_tool_calls(record: Record) -> None:
+    turns = [turn for key in chats_in(record.fields) for turn in record.fields[key]]
+    if any(turn.get(key) for turn in turns for key in TOOL_CALLS):
+        raise BadFile(f"{record.place}: a turn calls a tool. {NO_TOOLS}")
 
 
 def turns_in(value: list[Any], place: str) -> list[tuple[str, str]]:
@@ -26,7 +34,7 @@ def turns_in(value: list[Any], place: str) -> list[tuple[str, str]]:
         if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
             content = "\n".join(part["text"] for part in content)
         if (speaker := str(speaker).strip().lower()) not in SPEAKERS or not isinstance(content, str | None):
-            raise BadFile(f"{place}: a turn is not a text from {', '.join(SPEAKERS)}. Mend it, or remove the chat")
+            raise BadFile(f"{place}: a turn is not a text from {', '.join(SPEAKERS)}. {NO_TOOLS}")
         turns.append((SPEAKERS[speaker], content or ""))
     return turns
 

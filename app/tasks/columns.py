@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from app.tasks.chats import as_columns, history_of
+from app.tasks.chats import as_columns, check_no_tool_calls, history_of
 from app.tasks.formats import read_records
 from app.tasks.json_rows import chats_in
 from app.tasks.records import NoAnswers, Record, counted, fold
@@ -85,10 +85,36 @@ def advice_on_nesting(record: Record) -> str:
     if values and all(isinstance(v, list) or (isinstance(v, dict) and all(map(str.isdecimal, v))) for v in values):
         return 'The file is laid out by column. Save an object for each example, as pandas does with orient="records"'
     paths = [path for path, _ in texts_in(record.fields) if path not in record.fields]
-    return (
-        f"Name nested fields by their paths, as in --columns context=PATH,answer=PATH. It has {listed(paths, 12, 80)}"
-        * bool(paths)
+    lists = dict.fromkeys(name for path in paths for name in lists_along(record, path))
+    single = [path for path in paths if not lists_along(record, path)]
+    advice = [f"{listed(lists)} holds several items. If each is an example, give each an object of its own"] * bool(
+        lists
     )
+    if single:
+        advice += [
+            "Name nested fields by their paths, as in --columns context=PATH,answer=PATH. "
+            f"It has {listed(single, 12, 80)}"
+        ]
+    return ". ".join(advice)
+
+
+def lists_along(record: Record, path: str) -> dict[str, int]:
+    """The lists of several items from which a dotted path takes one, with their lengths."""
+    starts = [path[: dot.start()] for dot in re.finditer(r"\.(?=\d+(\.|$))", path)]
+    return {start: len(value) for start in starts if isinstance(value := cell(record, start), list) and len(value) > 1}
+
+
+def other_items(records: list[Record], columns: Columns) -> list[str]:
+    """A note where paths leave some of a list's items unused."""
+    places: dict[str, list[str]] = {}  # by list
+    for record in records:
+        along = [lists_along(record, path) for path in columns.values() if "." in path]
+        for name, length in {name: length for lists in along for name, length in lists.items()}.items():
+            if length > sum(name in lists for lists in along):
+                places.setdefault(name, []).append(record.place)
+    return [
+        note for name in places for note in counted(places[name], f"with more items in {name!r}, which are not used")
+    ]
 
 
 def column_names(records: list[Record], given: Columns) -> list[str]:
@@ -147,32 +173,6 @@ def as_answers(value: Any, record: Record) -> tuple[str, ...]:
     return tuple(text for value in values if (text := as_text(unwrap(value), record, "answer")))
 
 
-def plain_spelling(answer: str) -> str:
-    """Spreadsheets turn true into TRUE, and 1 into 1.0."""
-    if re.fullmatch(r"-?\d+([.,]\d+)?", answer):
-        return re.sub(r"(\.0+|,00?)$", "", answer)
-    return answer.lower() if answer.lower() in ("true", "false") else answer
-
-
-def respell(answers: set[str], taught: Collection[str] = ()) -> dict[str, str]:
-    """Plainly where all answers are numbers or all are truth values, and always as the `taught` ones are spelt."""
-    every = [*answers, *taught]
-    is_uniform = any(all(re.fullmatch(kind, a) for a in every) for kind in (r"(?i)true|false", r"-?\d+([.,]\d+)?"))
-    theirs = {plain_spelling(answer): answer for answer in sorted(taught)}
-    own = {answer: plain_spelling(answer) if is_uniform else answer for answer in answers}
-    return {a: a if a in taught else theirs.get(plain_spelling(a), own[a]) for a in answers}
-
-
-def merged_spellings(spelling: dict[str, str]) -> list[str]:
-    written: dict[str, list[str]] = {}
-    for answer in sorted(spelling):
-        written.setdefault(spelling[answer], []).append(answer)
-    merged = [" and ".join(map(repr, some)) for some in written.values() if len(some) > 1]
-    return [f"{len(merged)} answer(s) have several spellings, which were merged: {'; '.join(merged[:5])}"] * bool(
-        merged
-    )
-
-
 def is_unanswerable(record: Record, column: str) -> bool:
     """As SQuAD 2.0 says it, and as Hugging Face's copy does."""
     answers = cell(record, column)
@@ -203,12 +203,12 @@ def read_entries(
     with_answers: bool = True,
     advice: str = "",
     notes: list[str] | None = None,
-    taught: Collection[str] = (),
+    drop_tool_calls: bool = False,
 ) -> tuple[Columns, list[Entry]]:
     """The columns that were used, and an entry for each record. `advice` is for columns that cannot be found."""
-    form = "--columns context={}" + ",answer={}" * with_answers
+    form = "--columns context={0}" + ",answer={0}" * with_answers
     notes = [] if notes is None else notes
-    advice = advice or f"Use {form.format('NAME', 'NAME')}, or for a file without a header, {form.format(1, 2)}"
+    advice = advice or f"Use {form.format('NAME')}, or without a header, {form.format('NUMBER')}, counted from 1"
     roles = [role for role in USUAL_NAMES if with_answers or role != "answer"]
     names = [name for name in given.values() if name]
     numbered = max(map(int, names)) if names and all(re.fullmatch(r"[0-9]{1,3}", name) for name in names) else 0
@@ -228,13 +228,16 @@ def read_entries(
     try:
         if not records:
             raise BadFile("line 1: no examples follow. Name a file that has some")
-        return entries_of(records, given, roles, advice, notes, taught)
+        if with_answers and not drop_tool_calls:
+            for record in records:
+                check_no_tool_calls(record)
+        return entries_of(records, given, roles, advice, notes)
     except BadFile as error:
         raise type(error)(f"{path}, {error}") from None
 
 
 def entries_of(
-    records: list[Record], given: Columns, roles: list[str], advice: str, notes: list[str], taught: Collection[str]
+    records: list[Record], given: Columns, roles: list[str], advice: str, notes: list[str]
 ) -> tuple[Columns, list[Entry]]:
     flat = records
     second = {name for names in SECOND_NAMES.values() for name in names} - set(given.values())
@@ -255,8 +258,7 @@ def entries_of(
             ("unanswerable",) if is_unanswerable(r, columns["answer"]) else a
             for r, a in zip(flat, answers, strict=True)
         ]
-    spelling = respell({answer for some in answers for answer in some}, taught)
-    notes += merged_spellings(spelling)
+    notes += other_items(flat, columns)
     for as_written, record, some in zip(records, flat, answers, strict=True):
         context, question = (as_text(cell(record, columns.get(role)), record, role) for role in roles[:2])
         if some and all(cell(record, columns.get(role), absent=...) is ... for role in roles[:2]):
@@ -264,7 +266,7 @@ def entries_of(
         if history := history_of(record):
             context = "\n".join(filter(None, [*history, question, context]))
             question = ""
-        entries.append(Entry(as_written, context, question, tuple(dict.fromkeys(spelling[a] for a in some))))
+        entries.append(Entry(as_written, context, question, tuple(dict.fromkeys(some))))
     if "context" in columns and "context" not in given:
         check_repeats(columns, entries)
     used = {fold(name) for column in columns.values() for name in (column, column.partition(".")[0])}

@@ -10,11 +10,13 @@ from pathlib import Path
 from app.tasks.json_rows import json_records
 from app.tasks.records import MAX_FIELD_CHARACTERS, Record, RolesIn
 from app.tasks.tables import headed_records, numbered_records
+from plumbing.console import say
 from plumbing.errors import BadFile
 from plumbing.files import read_text
 
 READING = threading.Lock()  # csv has one limit for the whole process
-MAX_FILE_BYTES = 500_000_000
+MEGABYTE = 10**6
+MAX_FILE_BYTES = 500 * MEGABYTE
 # Even under a comment or a code fence, which JSON forbids, so that the error names that cause.
 LOOKS_LIKE_JSON = re.compile(r"""(\s*(//|#|```).*\n){0,50}\s*(\{\s*["'}]|\[\s*[\[\]{"])""")
 BACKSLASH = 'The file has a backslash before a quote, which CSV does not know: write "" for each \\"'
@@ -34,7 +36,9 @@ def our_field_limit() -> Iterator[None]:
 def read_records(path: Path, roles_in: RolesIn, numbered: int, or_lines: bool, notes: list[str]) -> list[Record]:
     """With `numbered` columns there need be no header. With `or_lines`, a file that is no table has a text a line."""
     if path.stat().st_size > MAX_FILE_BYTES:
-        raise BadFile(f"{path} is larger than {MAX_FILE_BYTES // 10**6} MB. Use a part of it")
+        raise BadFile(f"{path} is larger than {MAX_FILE_BYTES // MEGABYTE} MB. Use a part of it")
+    if path.stat().st_size > MEGABYTE:
+        say(f"Reading {path.name}, {path.stat().st_size / MEGABYTE:,.0f} MB")
     try:
         text = read_text(path)
     except BadFile as error:

@@ -10,9 +10,10 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
-from app.tasks.columns import Columns, Entry, account, read_entries, respell
+from app.tasks.columns import Columns, Entry, account, read_entries
 from app.tasks.names import Files
-from app.tasks.records import NoAnswers, counted, fold
+from app.tasks.records import NoAnswers, Record, counted, fold
+from app.tasks.spelling import merged_spellings, respell
 from app.tasks.splits import folded, hold_out, merge_answers
 from data import Example
 from plumbing.console import listed
@@ -24,10 +25,24 @@ LABEL_COLUMNS = ("label", "labels", "category")
 # As Python, numpy and JSON write a list, alone or as SQuAD's {"text": [...]}.
 PRINTED_LIST = re.compile(r"""(?s)\[(\s*["'{].*|[-\d.,\s]*)\]|array\(\[.*\)|\{.*["']text["']: (array\()?\[.*\}""")
 ROWS_FOR_DEV = 1000  # a smaller file gives up no dev split unless one is asked for
+# A stored task keeps the rules that its files were read by. Those before today's differ in this:
+# 1 drops a chat's tool calls, respells all numbers, and takes too many labels for free text. 0 also splits otherwise.
+READING = 2
+ParsedFiles = dict[str, tuple[Columns, list[Entry], list[str]]]  # with the notes on each, by how it was parsed
 
 
 def count_labels(rows: Iterable[Example]) -> Counter[str]:
     return Counter(answer for *_, answer in {(row.context, row.question, row.answers[0]) for row in rows})
+
+
+def look_swapped(rows: list[Example]) -> bool:
+    """Whether the inputs look like labels, and the answers like their texts."""
+    inputs = {(row.context, row.question) for row in rows}
+    answers = {row.answers[0] for row in rows}
+    return (
+        2 * len(inputs) <= len(answers)
+        and sum(2 * len(row.context + row.question) - len(row.answers[0]) for row in rows) < 0
+    )
 
 
 @dataclass
@@ -39,15 +54,21 @@ class OwnFiles:
     labels: str | None = None  # "closed" or "open", where the data is not to decide
     held_out: tuple[str, ...] | None = None  # the splits that come out of the training file, if that is settled
     wants_dev: bool = False
-    is_older: bool = False  # a task that was stored without its `held_out` keeps the rules that it was split by
+    reading: int = READING
+    parsed: ParsedFiles = field(default_factory=dict, repr=False)
     notes: list[str] = field(default_factory=list)  # on how the files were read
     warnings: list[str] = field(default_factory=list)
     answer_columns: dict[Path, str] = field(default_factory=dict)
 
+    @property
+    def is_older(self) -> bool:
+        return self.reading == 0
+
     def would_be_closed(self, rows: list[Example], column: str = "") -> bool:
         counts = count_labels(rows)
         repeat = sum(count == 1 for count in counts.values()) <= MOST_SEEN_ONCE * counts.total()
-        by_the_data = len(counts) <= MOST_LABELS and (repeat or column in LABEL_COLUMNS)
+        fit = len(counts) <= MOST_LABELS
+        by_the_data = (fit and repeat) or (column in LABEL_COLUMNS and (fit or self.reading >= 2))
         return by_the_data if self.labels is None else self.labels == "closed"
 
     @cached_property
@@ -56,20 +77,39 @@ class OwnFiles:
             return self.would_be_closed(self.splits["train"])
         return self.would_be_closed(self.as_written, self.answer_columns[Path(self.files["train"])])
 
+    def parse(self, path: Path) -> tuple[Columns, list[Entry], list[str]]:
+        if (key := repr((path, self.columns, self.reading))) not in self.parsed:
+            notes: list[str] = []
+            columns, entries = read_entries(path, self.columns, notes=notes, drop_tool_calls=self.reading < 2)
+            self.parsed[key] = columns, [replace(e, record=Record(e.record.place, {})) for e in entries], notes
+        columns, entries, notes = self.parsed[key]
+        return columns, list(entries), list(notes)
+
+    def spelling(self, entries: list[Entry], column: str, taught: Collection[str]) -> dict[str, str]:
+        """Only labels are respelt. An open answer is taught as it is written."""
+        answers = {answer for entry in entries for answer in entry.answers}
+        rows = [Example(entry.context, entry.question, entry.answers) for entry in entries if entry.answers]
+        if self.reading < 2 or (self.is_closed if taught else self.would_be_closed(rows, fold(column))):
+            return respell(answers, taught, is_older=self.reading < 2)
+        return {answer: answer for answer in answers}
+
     def read_file(self, path: Path, taught: Collection[str] = ()) -> list[Example]:
         """`taught` holds the answers of the training file, if this is another."""
         if not path.is_file():
             raise CannotScore(f"{path} is missing. If it has moved, give train.py or lamol.py --tasks NAME=NEW_PATH.")
-        notes: list[str] = []
         no_answers = (
             f"{path} has no answers, so it cannot be scored. Leave it out, with --tasks NAME={self.files['train']}, "
             "and answer it later with ask.py --file."
         )
         try:
-            columns, entries = read_entries(path, self.columns, notes=notes, taught=taught)
+            columns, entries, notes = self.parse(path)
         except BadFile as error:
             is_unlabelled = taught and isinstance(error, NoAnswers)
             raise CannotScore(f"{error}. Or {no_answers}" if is_unlabelled else f"{error}.") from None
+        spelling = self.spelling(entries, columns["answer"], taught)
+        notes += merged_spellings(spelling)
+        if any(answer != spelt for answer, spelt in spelling.items()):
+            entries = [replace(e, answers=tuple(dict.fromkeys(map(spelling.__getitem__, e.answers)))) for e in entries]
         answered = [entry for entry in entries if entry.answers]
         oddities = {
             "without an answer, left out": [entry for entry in entries if not entry.answers],
@@ -95,10 +135,13 @@ class OwnFiles:
         if is_numbered and first.answers == rows[0].answers and self.starts_with_header(rows, taught):
             notes.append(f"{first.record.place} is taken for the header: no other row has {listed(first.answers)}")
             del entries[0], rows[0]
-            spelling = respell({answer for row in rows for answer in row.answers}, taught)
+            spelling = respell({answer for row in rows for answer in row.answers}, taught, self.reading < 2)
             rows = [replace(row, answers=tuple(spelling[answer] for answer in row.answers)) for row in rows]
         if not taught:
             self.check_answers(path, columns["answer"], answered)
+            if "context" in columns and look_swapped(rows):
+                swapped = f"--columns context={columns['answer']},answer={columns['context']}"
+                notes.append(f"a few short inputs have many long answers. If the columns are swapped, give {swapped}")
         self.answer_columns[path] = fold(columns["answer"])
         self.notes.append(account(path, columns, entries))
         self.warnings += [f"{path.name}: {note}" for note in notes]
@@ -168,5 +211,5 @@ class OwnFiles:
             yield f"{listed(untaught)} can never be taught: it is outvoted, or never a row's first answer"
         spellings: dict[str, str] = {}
         for label in sorted(labels):
-            if (other := spellings.setdefault(" ".join(label.casefold().split()), label)) != label:
+            if (other := spellings.setdefault(folded(label), label)) != label:
                 yield f"{listed([other])} and {listed([label])} count as two labels. If they are one, respell it"

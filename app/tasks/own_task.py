@@ -1,8 +1,8 @@
 """A user's own task: its rows in some files, and the account of it that is printed."""
 
 import json
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from app.tasks.own_files import MOST_LABELS, ROWS_FOR_DEV, OwnFiles, count_labels
@@ -23,18 +23,42 @@ class OwnTask:
     part: tuple[int, int] | None = None  # (2, 7) is the second of seven parts
     learnt_labels: Collection[str] = ()  # those of a part that is learnt, wherever they stand in the file by now
     taught: Collection[str] = ()  # the input_key() of each example that its weights have seen
+    other_parts: Mapping[int, Collection[str]] = field(default_factory=dict)  # the labels of those that are learnt
+
+    def free_labels(self) -> list[str]:
+        """Those that no learnt part has, in the order of the file."""
+        taken = set(self.learnt_labels).union(*self.other_parts.values())
+        return list(dict.fromkeys(row.answers[0] for row in self.data.training_file if row.answers[0] not in taken))
 
     def labels_of_part(self, number: int, n_parts: int) -> Collection[str]:
-        labels = list(dict.fromkeys(row.answers[0] for row in self.data.training_file))
+        """The free labels are cut evenly among the parts that are still to be learnt."""
+        labels = self.free_labels()
         path = self.data.files["train"]
+        to_learn = [n for n in range(1, n_parts + 1) if n not in self.other_parts]
         if not self.data.is_closed:
             advice = "Leave out --parts, or if they are labels, add --labels closed."
             raise CannotScore(f"{path} has open answers, so it cannot be cut into parts. {advice}")
-        if n_parts > len(labels):
-            raise CannotScore(f"{path} has {len(labels)} labels. Give --parts no more than that.")
-        size, left_over = divmod(len(labels), n_parts)
-        start, end = (n * size + min(n, left_over) for n in (number - 1, number))
+        if len(to_learn) > len(labels):
+            raise CannotScore(
+                f"{path} has {len(labels)} labels for {len(to_learn)} parts to learn. Give fewer --parts."
+            )
+        size, left_over = divmod(len(labels), len(to_learn))
+        start, end = (n * size + min(n, left_over) for n in (to_learn.index(number), to_learn.index(number) + 1))
         return labels[start:end]
+
+    def labels_in_no_part(self) -> list[str]:
+        """Those that the training file has gained since all the parts were learnt."""
+        is_complete = self.part and self.learnt_labels and len(self.other_parts) == self.part[1] - 1
+        return self.free_labels() if is_complete else []
+
+    def untaught_rows(self, split: str) -> list[Example]:
+        """Rows whose label no part has, or will have. They are dealt out among the parts, to count evenly in a mean."""
+        if not self.part:
+            return []
+        labels = set(self.learnt_labels).union(*self.other_parts.values(), self.free_labels())
+        labels -= set(self.labels_in_no_part())
+        number, n_parts = self.part
+        return [row for row in self.data.splits[split] if row.answers[0] not in labels][number - 1 :: n_parts]
 
     @cached_property
     def rows_of_part(self) -> dict[str, list[Example]]:
@@ -88,7 +112,10 @@ class OwnTask:
         counts = count_labels(self.splits["train"])
         closed = self.data.is_closed
         if closed and len(counts) > MOST_LABELS:
-            raise CannotScore(f"{task} has more than {MOST_LABELS:,} different answers. Leave out --labels closed.")
+            raise CannotScore(
+                f"{self.data.files['train']} has {len(counts):,} labels, and a task can have {MOST_LABELS:,}. "
+                "Merge some, or split the file, or to teach them as free text, add --labels open."
+            )
         usual = ["em", "macro_f1"] if closed else ["token_f1", "nf1", "em"]
         metrics = dict.fromkeys([*filter(None, [self.metric]), *usual])
         labels = sorted(counts, key=lambda answer: (-counts[answer], answer)) if closed else []

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from app.tasks.columns import read_entries
+from app.tasks.spelling import plain_spelling
 from data import Example
 from plumbing.errors import BadFile
 from plumbing.files import read_json, read_text
@@ -17,7 +18,7 @@ STARS = ("very negative", "negative", "neutral", "positive", "very positive")
 def read_labelled(path: Path, question: str, answers: dict[str, str]) -> Iterator[Example]:
     """Records of a `sentence` and its `label`. `answers` puts each label into words."""
     for entry in read_entries(path, {"question": ""}, advice="Call them sentence and label")[1]:
-        label = " ".join(" ".join(entry.answers).lower().split())
+        label = plain_spelling(" ".join(" ".join(entry.answers).lower().split()), is_older=True)
         if label not in answers or not entry.context:
             raise BadFile(f"{path}, {entry.record.place}: expected a sentence, and a label among {', '.join(answers)}")
         yield Example(entry.context, question, (answers[label],))

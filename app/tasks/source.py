@@ -1,12 +1,13 @@
 """What the commands ask of a task's files, whether it is built in or a user's own."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from app.tasks.splits import subset
+from app.tasks.splits import input_key, subset
 from data import Example
+from plumbing.errors import CannotScore
 from plumbing.files import text_digest
 
 
@@ -44,7 +45,12 @@ def stamp(origin: str, examples: Sequence[Example]) -> DataStamp:
     return DataStamp(origin, len(examples), text_digest(json.dumps(rows)))
 
 
-def load(source: Source, task: str, split: str, limit: int | None = None) -> tuple[list[Example], DataStamp]:
+def load(
+    source: Source, task: str, split: str, limit: int | None = None, taught: Collection[str] = ()
+) -> tuple[list[Example], DataStamp]:
+    """`taught` has the input_key() of each example to leave out, since the weights know it from another task."""
     examples = source.read(task, split)
+    if taught and not (examples := [example for example in examples if input_key(example) not in taught]):
+        raise CannotScore(f"All {split} inputs of {task} are taught in another task. Give it {split} rows of its own.")
     examples = subset(examples, limit) if limit else examples
     return examples, stamp(source.origin(task, split), examples)

@@ -2,6 +2,7 @@
 
 import csv
 import re
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import takewhile
@@ -93,7 +94,7 @@ def check_spans(rows: list[Cells], delimiter: str, width: int, notes: list[str])
         # Two lines are too few to be sure. Prose has a space after its commas, and a label would have shown above.
         is_prose = any(cell.startswith(" ") for cells in whole_rows for cell in cells[1:])
         is_labelled = (width - 1, row.cells[-1].strip()) in known
-        if is_unusual and len(whole_rows) == len(row.lines) and width > 1 and not is_prose and not is_labelled:
+        if len(whole_rows) == len(row.lines) and width > 1 and not is_prose and not is_labelled:
             doubtful.append(f"line {row.line}")
     notes += counted(doubtful, "with a quoted line break that may hide another row")
 
@@ -102,6 +103,7 @@ def table_records(rows: list[Cells], header: list[str], names: list[str], notes:
     """`header` is empty if there is none. Blank rows are records too."""
     named = max((n for n, cell in enumerate(header, start=1) if cell.strip()), default=len(names))
     last_column = {row.cells[named - 1].strip() for row in rows if len(row.cells) >= named} - {""}
+    folded_header = list(map(fold, header))
     records, repeats = [], []
     for line, cells, _ in rows:
         # A note may stand under an empty heading, but not the rest of a row that a separator has pushed there.
@@ -110,7 +112,7 @@ def table_records(rows: list[Cells], header: list[str], names: list[str], notes:
                 f"line {line}: there are {len(cells)} cells for {named} columns. "
                 "Put double quotes around a text that holds the separator"
             )
-        if named > 1 and header and list(map(fold, cells)) == list(map(fold, header)):  # as in files that were joined
+        if named > 1 and header and list(map(fold, cells)) == folded_header:  # as in files that were joined
             repeats.append(f"line {line}")
         else:
             filled = zip(names, cells if is_filled(cells) else [""] * len(names), strict=False)
@@ -136,12 +138,12 @@ def records_under(lines: list[str], index: int, delimiter: str, n_roles: int, no
         )
     titles = [f"line {number}" for number, cells in enumerate(above, start=1) if is_filled(cells)]
     notes += counted(titles, "above the header, left out")
-    names: list[str] = []
+    names = []
+    seen = Counter[str]()
     for number, cell in enumerate(header, start=1):
         name = cell.strip() or str(number)
-        while name in names:  # a padded name keeps its cells apart, and still counts as the same name
-            name += " "
-        names.append(name)
+        names.append(name + " " * seen[name])  # a padded name keeps its cells apart, and still counts as the same name
+        seen[name] += 1
     return table_records(rows, header, names, notes)
 
 
