@@ -290,3 +290,25 @@ def choose_labels(model: GPT2, router: Router, learnt: Learnt, examples: Sequenc
     scores = confidences(model, router, learnt, [replace(examples[row], answers=(label,)) for row, label in rivals])
     best = dict(rivals[i] for i in sorted(range(len(rivals)), key=scores.__getitem__))  # a row's last is its highest
     return [Verdict(best.get(row, said[row]), said[row], labels[columns[0]]) for row, columns in enumerate(likeliest)]
+
+
+def predict_routed(
+    model: GPT2, learnt: Sequence[Learnt], tasks: Sequence[Task], examples: Sequence[Example]
+) -> list[str]:
+    """All of the above, in memory: the answers with no task named. `tasks` are what `learnt` was taught."""
+    by_name = {each.name: each for each in learnt}
+    statistics = {task.name: route_statistics(model, task) for task in tasks}
+    router = Router(model, statistics)
+    chosen = choose_tasks(model, by_name.__getitem__, examples, router.shortlists(examples))
+    answers: dict[int, str] = {}
+    for name in {nearest.task for nearest in chosen}:
+        rows = [row for row, nearest in enumerate(chosen) if nearest.task == name]
+        asked = [examples[row] for row in rows]
+        if by_name[name].form.labels:
+            own_router = Router(model, {name: statistics[name]})
+            own_router.features = router.features
+            texts = [verdict.answer for verdict in choose_labels(model, own_router, by_name[name], asked)]
+        else:
+            texts = predict(model, by_name[name], asked)
+        answers |= zip(rows, texts, strict=True)
+    return [answers[row] for row in range(len(examples))]
