@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 from app.commands.answering import LoadedRun, Reply, as_example, load_run, reply_to
-from app.commands.flags import as_words, path
+from app.commands.flags import as_words, path, program
 from app.store.results import Results
 from app.tasks.builtin import CORPORA, SAMPLE_FOLDER, DataFolder, find_data
 from app.tasks.names import parse_task
@@ -31,7 +31,10 @@ Input = str | tuple[str, str] | Mapping[str, object]
 @torch.inference_mode(False)  # which also undoes a caller's torch.no_grad()
 def learn(folder: str | Path, *tasks: str | Path, **flags: object) -> dict[str, dict[str, float]]:
     """`python train.py --out FOLDER --tasks TASKS`, with `batch_size=8` for `--batch-size 8`. Returns the scores."""
-    train_main(as_words(out=folder, tasks=tasks, **flags))
+    words = as_words(out=folder, tasks=tasks, **flags)
+    if any(word in ("-h", "--h", "--he", "--hel", "--help") for word in words):  # on which argparse would exit
+        raise BadArgument(f"learn has no help of its own. Its keywords are the flags in `{program('train')} --help`")
+    train_main(words)
     results = Results.read(path(str(folder)) / "results.json", None)
     return {task: score.percents for task, score in results.named.scores.items()}
 

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -54,6 +55,16 @@ def fetch(url: str, path: Path, headers: Mapping[str, str], name: str) -> None:
             progress.update(math.ceil(file.tell() / MEGABYTE))
 
 
+def how_long_to_wait(response: requests.Response) -> str:
+    """Hugging Face counts requests over five minutes. Its header reads like `"resolvers";r=0;t=140`, in seconds."""
+    seconds = re.search(r"\bt=(\d+)", response.headers.get("RateLimit", ""))
+    wait = f"{seconds[1]} seconds" if seconds else "a few minutes"
+    return (
+        "The server limits the requests from one address, which a whole class may share, and that limit is reached "
+        f"(429). Try again in {wait}."
+    )
+
+
 def download(url: str, path: Path, check: Check, way_out: str, headers: Mapping[str, str] = {}) -> None:
     say(f"Downloading {url}")
     partial = path.with_name(f".{path.name}.partial")
@@ -65,7 +76,12 @@ def download(url: str, path: Path, check: Check, way_out: str, headers: Mapping[
                 check(partial)
                 partial.replace(path)
         except (OSError, ValueError, BadFile) as error:
-            is_missing = getattr(getattr(error, "response", None), "status_code", None) == 404
+            response = getattr(error, "response", None)
+            if response is not None and response.status_code == 429:
+                raise UserError(
+                    f"Could not download {path.name} from {url}. {how_long_to_wait(response)} {way_out}"
+                ) from None
+            is_missing = response is not None and response.status_code == 404
             reason = " ".join(str(error).replace(str(partial), "what came").split())
             raise (NotThere if is_missing else UserError)(
                 f"Could not download {path.name} from {url} ({reason}). "

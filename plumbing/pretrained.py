@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import tiktoken
+import torch
 from torch import Tensor
 
 from plumbing.download import Check, check_digest
@@ -27,6 +29,7 @@ INDEX = "model.safetensors.index.json"
 # How GPT-2 splits text into words before it merges bytes.
 WORDS = r"""'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"""
 EOS_TEXT = "<|endoftext|>"
+LFS_POINTER = b"version https://git-lfs"
 
 
 def byte_alphabet() -> dict[str, int]:
@@ -92,11 +95,15 @@ def read_index(path: Path) -> list[str]:
     raise BadFile(f"{path} is not a list of the safetensors files beside it")
 
 
-def read_weights(path: Path, sha256: str | None = None) -> dict[str, Tensor]:
+def read_weights(path: Path, sha256: str | None = None, mapped: bool = False) -> dict[str, Tensor]:
+    with path.open("rb") as file:
+        if file.read(len(LFS_POINTER)) == LFS_POINTER:
+            raise UserError(f"{path} is Git LFS's pointer to the weights, not the weights. Run `git lfs pull` there.")
     if sha256:
         check_digest(sha256, path)
-    floats = {name: tensor for name, tensor in read_tensors(path)[0].items() if tensor.is_floating_point()}
-    return {name.removeprefix("transformer."): tensor for name, tensor in floats.items()}
+    floats = {name: tensor for name, tensor in read_tensors(path, mapped)[0].items() if tensor.is_floating_point()}
+    # torch.compile puts _orig_mod into the names of whatever it has compiled.
+    return {name.replace("_orig_mod.", "").removeprefix("transformer."): tensor for name, tensor in floats.items()}
 
 
 FILES: dict[str, Check] = {
@@ -133,6 +140,11 @@ class ModelFiles:
                 vocab, merged = read_tokenizer(path)
             # tiktoken merges in the order of the token ids, so that has to be the merges' order.
             spellings = [*alphabet, *merged, EOS_TEXT]
+            if vocab.keys() >= set(spellings) and vocab[EOS_TEXT] == 0:
+                raise UserError(
+                    f"{path} is a tokenizer of its own, in which {EOS_TEXT} has the id 0. "
+                    "Only GPT-2's layout is supported, where it has the last id. Choose a model with such a tokenizer."
+                )
             if vocab != {spelling: token for token, spelling in enumerate(spellings)}:
                 raise BadFile(f"{path} and {merges_path or 'its merges'} do not make a GPT-2 vocabulary together")
         if len(vocab) > self.config()["vocab_size"]:
@@ -144,9 +156,14 @@ class ModelFiles:
         """The tensors that `shapes` names, in float32 and laid out for nn.Linear."""
         path = self.paths.get(INDEX) or self.paths["model.safetensors"]
         weights = {}
-        with with_advice(self.advice):
+        with with_advice(self.advice), ThreadPoolExecutor(1) as beside:
+            checked = (
+                beside.submit(check_digest, self.sha256, path) if self.sha256 else None
+            )  # it takes as long as the rest
             shards = [shard for name, shard in self.paths.items() if name.endswith(".safetensors")]
-            stored = {name: t for shard in shards for name, t in read_weights(shard, self.sha256).items()}
+            stored = {name: t for shard in shards for name, t in read_weights(shard, mapped=True).items()}
+            if "lm_head.weight" in stored:  # it is tied to the embedding, so a file may have either
+                stored.setdefault("wte.weight", stored.pop("lm_head.weight"))
             for name, shape in shapes.items():
                 if name not in stored:
                     raise BadFile(f"{path} has no tensor {name}")
@@ -154,7 +171,11 @@ class ModelFiles:
                 if not tensor.sum().isfinite():
                     raise BadFile(f"{path} has a tensor {name} that is not finite")
                 # OpenAI stores a linear layer as (inputs, outputs), and torch the other way round.
-                weights[name] = tensor.T.contiguous() if ".c_" in name and tensor.dim() == 2 else tensor
+                tensor = tensor.T if ".c_" in name and tensor.dim() == 2 else tensor
+                is_copied_later = name == "wte.weight"  # as it gets its added rows
+                weights[name] = tensor if is_copied_later else tensor.clone(memory_format=torch.contiguous_format)
                 if weights[name].shape != shape:
                     raise BadFile(f"{path} has a tensor {name} of another shape than config.json gives")
+            if checked:
+                checked.result()
         return weights

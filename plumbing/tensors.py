@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+import mmap
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -51,8 +52,11 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str,
             file.write(raw_bytes(tensors[name]))
 
 
-def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """The tensors of a safetensors file, if torch has their type, and its metadata."""
+def read_tensors(path: Path, mapped: bool = False) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """The tensors of a safetensors file, if torch has their type, and its metadata.
+
+    `mapped` tensors are read from the file only as they are used, which saves a copy. They must not be kept.
+    """
     size = path.stat().st_size
     tensors = {}
     with path.open("rb") as file:
@@ -60,17 +64,24 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
             header_size = int.from_bytes(file.read(8), "little")
             header = json.loads(file.read(min(header_size, size)))
             metadata = dict(header.pop("__metadata__", None) or {})
+            whole = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY) if mapped else None
             for name, entry in header.items():
                 if entry["dtype"] not in DTYPES:
                     continue
                 dtype = DTYPES[entry["dtype"]]
-                (start, end) = entry["data_offsets"]
-                fits = 0 <= start <= end <= size - 8 - header_size
-                if not fits or end - start != math.prod(entry["shape"]) * dtype.itemsize:
+                start, end = entry["data_offsets"]
+                count = math.prod(entry["shape"])
+                if not 0 <= start <= end <= size - 8 - header_size or end - start != count * dtype.itemsize:
                     raise ValueError
-                tensors[name] = torch.empty(entry["shape"], dtype=dtype)
-                file.seek(8 + header_size + start)
-                file.readinto(raw_bytes(tensors[name]))
+                offset = 8 + header_size + start
+                if whole and count:
+                    tensors[name] = torch.frombuffer(whole, dtype=dtype, count=count, offset=offset).view(
+                        entry["shape"]
+                    )
+                else:
+                    tensors[name] = torch.empty(entry["shape"], dtype=dtype)
+                    file.seek(offset)
+                    file.readinto(raw_bytes(tensors[name]))
         except (ValueError, KeyError, TypeError, AttributeError, RuntimeError) as error:
             if is_out_of_memory(error):
                 raise

@@ -152,6 +152,7 @@ def pretend_gpu(capability):
         "autocast": lambda _, dtype: autocast("cpu", dtype),
         "is_autocast_enabled": lambda _="cuda": is_autocast_enabled("cpu"),
         "nn.utils.clip_grad._group_tensors_by_device_and_dtype": by_pretended_device,
+        "accelerator.current_accelerator": lambda check_available=False: None,  # or a CUDA build looks for its driver
         "cuda.is_available": lambda: True,
         "cuda.is_current_stream_capturing": lambda: False,
         "cuda.device_count": lambda: 1,

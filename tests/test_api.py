@@ -122,6 +122,11 @@ def test_a_call_that_cannot_be_meant_says_why(run, arguments, message):
         api.answer(**{"run": run, "inputs": TEXTS} | arguments)
 
 
+def test_asking_learn_for_help_does_not_end_the_program(tmp_path):
+    with pytest.raises(api.UserError, match="--help"):
+        api.learn(tmp_path, "sst", help=True)
+
+
 def test_a_run_needs_a_folder():
     with pytest.raises(api.UserError, match="not None"):
         api.load_run(None)

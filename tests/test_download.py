@@ -19,7 +19,7 @@ from plumbing.errors import UserError
 from plumbing.files import file_digest
 from plumbing.hub import WEIGHTS_SHA256
 from plumbing.pretrained import FILES
-from plumbing.tensors import tensor_digest
+from plumbing.tensors import read_tensors, tensor_digest, write_tensors
 
 TRAIN_FILE = "/train_binary_sent.csv"
 
@@ -121,6 +121,46 @@ def test_a_busy_server_is_left_alone_for_as_long_as_it_asks(hub, monkeypatch):
     monkeypatch.setattr(time, "sleep", pauses.append)
     load_gpt2("some/model", CPU)
     assert pauses == [7]
+
+
+def test_a_limit_on_requests_is_named_with_the_wait(hub):
+    def limited(handler):
+        handler.send_response(429)
+        handler.send_header("RateLimit", '"resolvers";r=0;t=143')
+        handler.end_headers()
+
+    hub.files[WEIGHTS] = limited
+    with pytest.raises(UserError, match=r"limits the requests from one address.* Try again in 143 seconds"):
+        load_gpt2("some/model", CPU)
+
+
+def test_data_comes_from_its_second_address_when_the_first_fails(teach, publisher, other_server, monkeypatch):
+    assert CORPORA["srl"].mirror
+    other_server.files, publisher.files = publisher.files, {}
+    monkeypatch.setitem(CORPORA, "sst", replace(CORPORA["sst"], mirror=f"{other_server.url}/"))
+    assert results(teach("sst", data=[]))["trained_on"]["sst"]["origin"] == "published"
+    assert publisher.log == other_server.log
+
+
+@pytest.mark.parametrize("prefix", ["_orig_mod.", "_orig_mod.transformer.", "transformer._orig_mod."])
+def test_compiled_weights_with_the_output_layer_alone_are_read(model, tmp_path, prefix):
+    path = write_tiny_model(tmp_path / "saved", prefix=prefix) / "model.safetensors"
+    tensors = read_tensors(path)[0]
+    tensors["_orig_mod.lm_head.weight"] = tensors.pop(f"{prefix}wte.weight")
+    write_tensors(path, tensors, {})
+    assert digest(load_gpt2(str(path.parent), CPU)) == digest(model)
+
+
+def test_a_pointer_and_a_tokenizer_of_its_own_are_not_called_damaged(tmp_path):
+    folder = write_tiny_model(tmp_path / "saved")
+    (folder / "model.safetensors").write_bytes(b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 5\n")
+    with pytest.raises(UserError, match="git lfs pull"):
+        load_gpt2(str(folder), CPU)
+    vocab = json.loads((folder / "vocab.json").read_bytes())
+    shifted = {spelling: (token + 1) % len(vocab) for spelling, token in vocab.items()}
+    (folder / "vocab.json").write_text(json.dumps(shifted), encoding="utf-8")
+    with pytest.raises(UserError, match=r"has the id 0\. .* such a tokenizer\.$"):
+        load_gpt2(str(folder), CPU)
 
 
 def test_an_index_cannot_name_a_file_elsewhere(hub):

@@ -45,8 +45,8 @@ def test_the_wheel_has_one_package_with_every_script_and_the_requirements(site):
         for line in installed.requires
         if "extra" not in line and not line.replace("-", "_").startswith(brought) and not line.startswith(brought)
     ] + ["pytest>=8"]
-    listed = (ROOT / "requirements.txt").read_text(encoding="utf-8").split()
-    assert sorted(needed) == sorted(line.partition(",<")[0] for line in listed)  # a cap would downgrade users' torch
+    listed = (ROOT / "requirements.txt").read_text(encoding="utf-8").splitlines()
+    assert set(needed) == {re.split("[,;]", line)[0] for line in listed}  # a cap would downgrade users' torch
 
 
 def test_the_sdist_takes_no_file_of_a_users_and_builds_the_same_wheel(site, tmp_path):

@@ -66,13 +66,16 @@ def save_tensors(path: Path, kind: str, tensors: Mapping[str, Tensor], stored: J
     write_tensors(path, tensors, {kind: json.dumps(stored, sort_keys=True)}, private)
 
 
-def load_tensors(path: Path, kind: str) -> tuple[dict[str, Tensor], Json]:
-    tensors, header = read_tensors(path)
+def load_tensors(path: Path, kind: str, verify: bool = True) -> tuple[dict[str, Tensor], Json]:
+    """Unless it is to `verify` them, it reads no tensor."""
+    tensors, header = read_tensors(path, mapped=not verify)
     try:
         stored = json.loads(header[kind])
     except (KeyError, TypeError, ValueError, RecursionError):
         raise BadFile(f"{path} is no {kind} of this program's") from None
     check_format(path, stored)
+    if not verify:
+        return {}, stored
     if stored.get("sha256") != checksum(tensor_digest(tensors), stored):
         raise BadFile(f"{path} has been damaged or altered: its checksum is wrong")
     return tensors, stored

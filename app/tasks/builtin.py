@@ -25,10 +25,21 @@ class Corpus:
     paper_scores: dict[str, float]  # Table 3, by method
     address: str
     files: dict[str, tuple[str, str]]  # split -> name and SHA-256
+    mirror: str | None = None  # another address of the same bytes
 
     def file(self, split: str) -> tuple[str, str]:
         """Where no dev split is published, one is held out of the training file."""
         return self.files.get(split, self.files["train"])
+
+    def download(self, split: str, path: Path, way_out: str) -> None:
+        name, sha256 = self.file(split)
+        errors = []
+        for address in filter(None, [self.address, self.mirror]):
+            try:
+                return download(address + name, path, partial(check_digest, sha256), way_out)
+            except UserError as error:
+                errors.append(error)
+        raise CannotScore(errors[0]) from None
 
 
 CORPORA = {
@@ -62,6 +73,7 @@ CORPORA = {
             "dev": ("wiki1.dev.qa", "caa94beaaf22304422cdc1a2fd8732b1a47401c9555a81e1f4da81e0a7557a8b"),
             "test": ("wiki1.test.qa", "b43a998344fbd520955fb8f0f7b3691ace363daa8628552cf5cf5c8d84df6cca"),
         },
+        "https://raw.githubusercontent.com/gabrielStanovsky/supervised-oie/2da92ca87fc7aa6ede2b1c1aa5be4220e472e95f/supervised-oie-benchmark/QASRL-full/wiki/",
     ),
     "woz": Corpus(
         read_woz,
@@ -133,10 +145,7 @@ class DataFolder:
         if not path.is_file():
             if not self.may_download:
                 raise CannotScore(f"{path} is missing.")
-            try:
-                download(url, path, partial(check_digest, corpus.file(split)[1]), way_out)
-            except UserError as error:
-                raise CannotScore(error) from None
+            corpus.download(split, path, way_out)
         advice = f"Mend it, or delete it to have it downloaded again from {url}. {way_out}"
         with with_advice("Restore it from the repository." if self.folder == SAMPLE_FOLDER else advice):
             rows = list(corpus.read(path))
