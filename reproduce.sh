@@ -2,13 +2,14 @@
 # Makes the paper's comparison at full size. Stop it when you like: the same command carries on.
 #   bash reproduce.sh             the real data, into runs/reproduce
 #   bash reproduce.sh --sample    a rehearsal on a few examples, into runs/reproduce-sample
-# Any further flags, such as --device, go to every training command. $OUT names another folder.
+# Any further flags, such as --seed 1, go to every training command and into the folder's name. $OUT names another.
 set -euo pipefail
 cd "$(dirname "$0")"
 
-out=${OUT:-runs/reproduce}
+# Other flags make another experiment, which must not find this one's finished runs.
+name=$(printf %s "reproduce $*" | tr -cs '[:alnum:].' - | cut -c 1-200)
+out=${OUT:-runs/${name%-}}
 if [[ " $* " == *" --sample "* ]]; then
-  out=${OUT:-runs/reproduce-sample}
   set -- --limit 16 --epochs 1 "$@"
 fi
 echo "Expect an estimated 6 to 10 hours on two CPU cores without bfloat16, or a few minutes with --sample."

@@ -43,7 +43,7 @@ def values(loaded: LoadedRun, examples: Sequence[Example]) -> list[float]:
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m bench.confidence", description=__doc__)
     add = parser.add_argument
-    add("run", type=Path, metavar="RUN", help="a run of train.py with at least two tasks")
+    add("run", type=Path, metavar="RUN", help="a run of train.py")
     add("others", nargs="*", metavar="TASK", help="tasks that the run has not learnt, as after train.py --tasks")
     add("--split", choices=("dev", "test"), default="test", help="the split to ask (default: test)")
     add("--limit", type=count, default=100, metavar="N", help="inputs of each task (default: about 100)")
@@ -68,6 +68,9 @@ def main(argv: Sequence[str] | None = None) -> None:
                 flags.limit,
             )[0]
             print(f"AUROC, texts of {task}: {auroc(known, values(loaded, outside)):.1f}")
+        if len(by_task) < 2:
+            print("No task can be left out in turn, since the run has only one.")
+            return
         # Tasks are learnt apart, so a router that lacks one gives exactly the run that never saw it.
         areas = []
         for left_out, outside in by_task.items():

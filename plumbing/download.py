@@ -79,7 +79,8 @@ def download(url: str, path: Path, check: Check, way_out: str, headers: Mapping[
             response = getattr(error, "response", None)
             if response is not None and response.status_code == 429:
                 raise UserError(
-                    f"Could not download {path.name} from {url}. {how_long_to_wait(response)} {way_out}"
+                    f"Could not download {path.name} from {url}. {how_long_to_wait(response)} "
+                    f"Or fetch it by hand and save it as {path}. {way_out}"
                 ) from None
             is_missing = response is not None and response.status_code == 404
             reason = " ".join(str(error).replace(str(partial), "what came").split())

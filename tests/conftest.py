@@ -1,3 +1,4 @@
+import inspect
 import json
 import os
 import shutil
@@ -11,13 +12,17 @@ import torch
 from helpers import CPU, ROOT, main_of, write_tiny_model
 
 import lamol
+import speed
 import train
+from app.store.code_check import CodeCheck
 from app.tasks.builtin import SAMPLE_FOLDER, DataFolder
 from gpt2 import load_gpt2
 from plumbing import download, hub
 
 # Comparisons are in float32 on every processor, also in the processes that tests start. But see test_speed.py.
 os.environ["LIFELONG_PLAIN_CPU"] = "1"
+os.environ["OMP_NUM_THREADS"] = "1"  # the tiny model cannot keep two threads busy
+torch.set_num_threads(1)
 
 
 @pytest.fixture(autouse=True)
@@ -37,12 +42,47 @@ def sealed_off(monkeypatch, tmp_path):
         return send(adapter, request, **options | {"proxies": {}})
 
     monkeypatch.setattr(requests.adapters.HTTPAdapter, "send", send_on_loopback)
+    monkeypatch.setattr(os, "fsync", lambda _: None)  # no test has to outlive a real power cut
     torch.manual_seed(0)
+
+
+CHECKED = {}
+
+
+@pytest.fixture(autouse=True)
+def unedited_code_is_checked_once(request, monkeypatch):
+    """Every command runs its code on a narrow twin of the model. A test that patches nothing can reuse that."""
+
+    def of_twin(check, compute, n_groups, *args):
+        key = repr((check.model.config, compute, args))
+        CHECKED[key] = CHECKED.get(key) or written(check, compute, n_groups, *args)
+        return CHECKED[key]
+
+    written = CodeCheck.of_twin
+    if "monkeypatch" not in inspect.signature(request.function).parameters and "edit" not in request.node.nodeid:
+        monkeypatch.setattr(CodeCheck, "of_twin", of_twin)
 
 
 @pytest.fixture(scope="session")
 def tiny_folder(tmp_path_factory):
     return write_tiny_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture
+def packing(monkeypatch):
+    """oneDNN's own operators. Where they have no kernels for bfloat16, they get the rounded numbers in float32."""
+    operators = torch.ops.mkldnn
+    if not hasattr(operators, "_linear_pointwise"):
+        pytest.skip("this torch cannot pack weights")
+    if not speed.can_pack():
+        reorder, linear = operators._reorder_linear_weight, operators._linear_pointwise
+
+        def in_float32(x, weight, bias, *more):
+            return linear(x.float(), weight, None if bias is None else bias.float(), *more).bfloat16()
+
+        monkeypatch.setattr(speed, "can_pack", lambda: True)
+        monkeypatch.setattr(operators, "_reorder_linear_weight", lambda weight, rows: reorder(weight.float(), rows))
+        monkeypatch.setattr(operators, "_linear_pointwise", in_float32)
 
 
 @pytest.fixture

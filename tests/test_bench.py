@@ -1,12 +1,17 @@
 """The benchmark's two sides do the same work, and it counts that work rightly. Nothing here is timed."""
 
+import os
 import re
+from collections import Counter
 
 import pytest
 import torch
-from helpers import CPU, UNEVEN, encode, results, write_tickets
+from helpers import CPU, UNEVEN, encode, results, write_tickets, write_tiny_model
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
+import api
+import speed
 from adapter import Adapters, plugged_in
 from app.commands.evaluate import main as evaluate_main
 from app.tasks.builtin import SAMPLE_FOLDER, DataFolder
@@ -15,7 +20,7 @@ from bench import compare, confidence, parts, routing, small_data
 from bench.compare import useful_flops
 from bench.harness import windows
 from bench.sides import Ours, Peer, peer_precisions
-from bench.techniques import WITHOUT, Switchable, question_last
+from bench.techniques import IN_BFLOAT16, TRIALS, WITHOUT, Switchable, question_last
 from data import plan_epoch
 from train import backward
 
@@ -57,12 +62,45 @@ def test_useful_flops_are_what_torch_counts_in_the_linear_layers(model, examples
     assert useful_flops(model, (4, 8), [examples]) == counted
 
 
+class Kernels(TorchDispatchMode):
+    """Notes each kernel that runs, with the shapes of its tensors."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = Counter()
+
+    def __torch_dispatch__(self, kernel, types, args=(), kwargs=None):
+        self.seen[kernel, tuple(arg.shape for arg in args if isinstance(arg, torch.Tensor))] += 1
+        return kernel(*args, **kwargs or {})
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    """A model that is wide enough for every technique, and an adapter whose lowest block is untrained."""
+    folder = write_tiny_model(tmp_path_factory.mktemp("wide"), channels=256, scale=0.05)
+    api.learn(folder / "run", "sst", model=folder, device="cpu", sample=True, limit=4, epochs=1, widths=(4, 6), lr=0.01)
+    return str(folder), folder / "run/adapters/sst.safetensors"
+
+
 @pytest.mark.parametrize("technique", WITHOUT)
-def test_switching_a_technique_off_changes_no_loss_and_no_answer(teach, tiny_folder, examples, technique):
-    ours = Switchable(str(tiny_folder), teach("srl", "--lr", 0.05) / "adapters/srl.safetensors")
-    steps = plan_epoch(examples, 4, 8, seed=0)
-    assert ours.without(technique, "train", steps) == pytest.approx(ours.train(steps), abs=1e-5)
-    assert ours.without(technique, "answer", examples) == ours.answer(examples)
+def test_switching_a_technique_off_changes_the_work_and_no_result(trained, examples, monkeypatch, request, technique):
+    def outcome(call, *args):
+        with Kernels() as kernels:
+            return call(*args), kernels.seen
+
+    if rounds := technique in IN_BFLOAT16:
+        request.getfixturevalue("packing")
+        monkeypatch.setattr(speed, "has_bfloat16", lambda _: not os.environ.get("LIFELONG_PLAIN_CPU"))
+        monkeypatch.setattr(os, "environ", {**os.environ, "LIFELONG_PLAIN_CPU": ""})
+    monkeypatch.setattr(speed, "SLICE", 100)
+    ours, work = Switchable(*trained), {"train": [examples[:3]], "answer": examples[:3]}
+    ours.labels = () if technique == "the output layer in slices" else ("yes, it is", "no, it is not")
+    ours.limit = 16
+    for method in [method for method in TRIALS if technique in TRIALS[method]]:
+        _, (usual, its_work), (_, again) = (outcome(getattr(ours, method), work[method]) for _ in range(3))
+        plain, other_work = outcome(ours.without, technique, method, work[method])
+        assert plain == (usual if method == "answer" else pytest.approx(usual, abs=0.03 if rounds else 1e-5))
+        assert other_work != its_work == again  # the first call is another, since it makes the weights' copies
 
 
 def test_putting_the_question_back_gives_the_papers_order(model):
@@ -103,6 +141,11 @@ def test_the_confidence_benchmark_asks_with_each_task_left_out(teach, tmp_path, 
     printed = re.findall(r"AUROC, (?:texts|each).*: ([\d.]+)", capsys.readouterr().out)
     areas = [confidence.auroc(*values[first : first + 2]) for first in (0, 2, 4)]
     assert printed == [f"{areas[0]:.1f}", f"{(areas[1] + areas[2]) / 2:.1f}"]
+
+
+def test_the_confidence_benchmark_needs_two_tasks_to_leave_one_out(teach, tmp_path, capsys):
+    confidence.main([str(teach(str(write_tickets(tmp_path / "tickets.csv"))))])
+    assert "No task can be left out" in capsys.readouterr().out
 
 
 def test_the_small_data_benchmark_scores_both_sides_on_the_same_rows(tiny_folder, tmp_path, capsys):

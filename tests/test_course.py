@@ -5,11 +5,11 @@ import os
 import re
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 from statistics import mean
 
 import pytest
+from forked import output_of
 from helpers import ROOT, results, write_tickets
 
 import api
@@ -69,16 +69,28 @@ def test_the_notebook_is_stored_without_outputs_and_imports_only_public_names():
     assert ours and not [name for name in ours if f"`{name}`" not in public]
 
 
-@pytest.mark.skipif(not shutil.which("bash"), reason="bash is not installed")
+@pytest.mark.skipif(os.name == "nt" or not shutil.which("bash"), reason="it needs a POSIX system with bash")
 def test_the_rehearsal_makes_every_table(tiny_folder, tmp_path):
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    """The script's `python` hands each command to this test, which forks it, and waits for its output."""
+    (python := tmp_path / "python").write_text(
+        '#!/bin/sh\necho "python $*" >&2\nread status\ncat "$SAID"\nexit $status\n', "utf-8"
+    )
+    python.chmod(0o700)
     flags = ["--sample", "--model", tiny_folder, "--device", "cpu", "--limit", "4"]
-    environment = os.environ | {"PATH": path, "OUT": str(tmp_path)}
-    done = subprocess.run(["bash", ROOT / "reproduce.sh", *flags], env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    environment = os.environ | {"PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}", "SAID": str(tmp_path / "said")}
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    script = shutil.copy(ROOT / "reproduce.sh", tmp_path)
+    with subprocess.Popen(["bash", script, *flags, "--seed", "1"], env=environment, text=True, **pipes) as bash:
+        for line in bash.stderr:
+            _, name, *words = line.split()
+            (tmp_path / "said").write_text(output_of(ROOT / name, *words, cwd=tmp_path), encoding="utf-8")
+            print(0, file=bash.stdin, flush=True)
+        assert "hours" in bash.stdout.read() and bash.wait() == 0
+    [tmp_path] = (tmp_path / "runs").iterdir()
+    assert tmp_path.name.startswith("reproduce-sample-") and tmp_path.name.endswith("-seed-1")
     stream, amazon = ((tmp_path / name).read_text(encoding="utf-8") for name in ("tables.md", "tables-amazon.md"))
     assert all(f"| {method} (" in stream for method in ("adapters", "lamol", "finetune")) and "amazon" not in stream
     assert [list(results(tmp_path / f"{method}-amazon")["scores"]) for method in ("adapters", "lamol")] == [
         ["sst", "srl", "woz", "amazon"]
     ] * 2
-    assert "| amazon |" in amazon and "hours" in done.stdout
+    assert "| amazon |" in amazon

@@ -2,7 +2,6 @@
 
 import errno
 import json
-import multiprocessing
 import os
 import pkgutil
 import shutil
@@ -11,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from forked import PROCESSES
 from helpers import CPU, on_call, results, stored_bytes, write_tickets, write_tiny_model
 
 import api
@@ -68,9 +68,7 @@ def test_after_kill_9_the_same_command_ends_with_the_same_bytes(learn, monkeypat
     with monkeypatch.context() as patch:
         patch.setattr(script, "main", (commands := []).append)
         run = learn[script]("sst woz")
-    processes = multiprocessing.get_context("forkserver")
-    processes.set_forkserver_preload(["torch", "torch._dynamo"])  # imported once for all the victims
-    victim = processes.Process(target=run_until_killed, args=(script.main, commands[0], function, run, pattern))
+    victim = PROCESSES.Process(target=run_until_killed, args=(script.main, commands[0], function, run, pattern))
     victim.start()
     victim.join()
     assert victim.exitcode == -signal.SIGKILL

@@ -1,15 +1,13 @@
 """The wheel holds the flat scripts under one name, and they do from any folder what they do in a checkout."""
 
-import os
 import re
 import shutil
-import subprocess
-import sys
 import tarfile
 import zipfile
 from importlib.metadata import PathDistribution, requires
 
 import pytest
+from forked import output_of
 from helpers import ROOT, stored_bytes
 
 wheels = pytest.importorskip("hatchling.builders.wheel", reason="the builder, hatchling, is not installed")
@@ -70,11 +68,11 @@ def test_the_command_and_the_import_work_beside_a_users_own_data_py(site, teach,
         (tmp_path / f"{name}.py").write_text("raise SystemExit('the wrong module')", encoding="utf-8")
 
     def python(*words):
-        env = os.environ | {"PYTHONPATH": str(site)}
-        return subprocess.check_output([sys.executable, *words], cwd=tmp_path, env=env, text=True)
+        return output_of(*words, cwd=tmp_path, PYTHONPATH=str(site))
 
     said = python("-m", "lifelong_gpt", "train", "--tasks", "sst", "--sample", "--out", "installed", *quick)
     assert "lifelong-gpt ask installed --task sst" in said
+    assert not (site / "lifelong_gpt/examples").exists()
     assert stored_bytes(tmp_path / "installed") == stored_bytes(teach("sst"))
     imports = "from lifelong_gpt import answer, load_run, lamol; from lifelong_gpt.train import lifelong"
     assert python("-c", f"{imports}; print(answer(load_run('run'), ['Dull.'])[0].task)") == "sst\n"

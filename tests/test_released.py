@@ -5,11 +5,11 @@ import io
 import re
 import shutil
 import subprocess
-import sys
 import tarfile
 from dataclasses import fields
 
 import pytest
+from forked import output_of
 from helpers import ROOT, main_of, results, stored_bytes, write_tickets
 
 import adapter
@@ -49,7 +49,7 @@ STREAM = (
     "--labels {closed,open}, --metric {em,macro_f1,token_f1,nf1}, --parts N, --answer-tokens N"
 )
 FLAGS = {
-    train: f"{STREAM}, {SHARED}, --widths A F, --start-from TASK",
+    train: f"{STREAM}, {SHARED}, --widths A F, --start-from TASK".replace("paper", "paper,best"),
     lamol: f"{STREAM}, {SHARED}, --method {{lamol,finetune,multitask}}, --gamma G, --lambda L, --real",
     evaluate: f"{SHARED}, --tasks TASK [TASK ...], --split {{dev,test}}, --route, --context-only, --data-dir DIR",
     ask: f"{SHARED}, --task TASK, --context TEXT, --file INPUTS, --question TEXT, --columns ROLES, --out FILE, "
@@ -115,7 +115,7 @@ def test_both_methods_and_recipes_give_the_releases_weights_and_predictions(rele
         f"{script}.main({[*flags, '--out', str(tmp_path / f'old{n}')]})\n"
         for n, (script, *flags) in enumerate(commands)
     )
-    subprocess.run([sys.executable, "-c", program], cwd=release, check=True, capture_output=True)
+    output_of("-c", program, cwd=release)
     for n, (script, *flags) in enumerate(commands):
         main_of({"train": train, "lamol": lamol}[script])([*flags, "--out", str(tmp_path / f"new{n}")])
         assert outcome(tmp_path / f"new{n}") == outcome(tmp_path / f"old{n}")
@@ -126,9 +126,6 @@ def test_the_releases_guide_script_learns_the_same_within_rounding(release, tiny
     program = script.replace('"gpt2"', repr(str(tiny_folder)))
     program += "from adapter import plugged_in\nwith plugged_in(model, learnt[1].adapters):\n"
     program += "    print(*model.logits([5, 6, 7]).flatten().tolist())"
-    old, new = (
-        subprocess.check_output([sys.executable, "-c", program], cwd=tree, text=True).split("\n")
-        for tree in (release, ROOT)
-    )
+    old, new = (output_of("-c", program, cwd=tree).split("\n") for tree in (release, ROOT))
     assert new[:2] == old[:2]
     assert list(map(float, new[2].split())) == pytest.approx(list(map(float, old[2].split())), abs=1e-3)

@@ -6,7 +6,9 @@ In b4f24e3/, that commit has run the COMMANDS below. A folder whose name says so
 """
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -21,6 +23,7 @@ from app.reporting.compare import score_matrix
 from app.store.record import OlderForm
 from app.store.results import finished_results
 from app.store.weights import weights_of
+from app.tasks.builtin import CORPORA
 from plumbing.download import cache_home
 from plumbing.files import read_json_lines
 from plumbing.tensors import read_tensors
@@ -96,6 +99,20 @@ def test_a_finished_run_of_the_release_reports_with_its_metric_named_and_can_gai
     capsys.readouterr()
     report_main([str(run)])
     assert "(nf1)" not in capsys.readouterr().out
+
+
+def test_its_scores_are_measured_anew_and_follow_its_answers(run):
+    """Most stored scores are 0. So the stored answers are made the right ones, and then each has to be given again."""
+    rows = read_json_lines(run / "predictions/sst.jsonl")
+    gold = {row["context"]: row["prediction"] for row in rows} | {rows[0]["context"]: "another answer"}
+    read = CORPORA["sst"].read
+
+    def with_those_answers(path):
+        return (replace(example, answers=(gold.get(example.context, ""),)) for example in read(path))
+
+    with patch.dict(CORPORA, sst=replace(CORPORA["sst"], read=with_those_answers)):
+        evaluate_main([str(run), "--device", "cpu"])
+    assert results(run)["scores"]["sst"]["em"] == pytest.approx(100 - 100 / len(rows), abs=1e-3) and len(rows) > 1
 
 
 TICKETS = "tickets=tickets.csv"

@@ -60,12 +60,13 @@ def summarize(
 
     groups = units(examples)
     rng = np.random.default_rng(0)
-    draws = ([i for unit in rng.integers(len(groups), size=len(groups)) for i in groups[unit]] for _ in range(1000))
+    scores = measure(list(range(len(examples))))
+    have_few = len(groups) * scores * (100 - scores) < 10 * 100**2  # of either outcome, so that draws hardly differ
+    n_draws = 1 if have_few.all() else 1000
+    draws = ([i for unit in rng.integers(len(groups), size=len(groups)) for i in groups[unit]] for _ in range(n_draws))
     bounds = np.percentile([measure(rows) for rows in draws], [2.5, 97.5], axis=0)
     percents, intervals = {}, {}
-    for metric, score, drawn in zip(metrics, measure(list(range(len(examples)))), bounds.T, strict=True):
-        # With few of either outcome, the draws hardly differ.
-        has_few = len(groups) * score * (100 - score) < 10 * 100**2
+    for metric, score, has_few, drawn in zip(metrics, scores, have_few, bounds.T, strict=True):
         percents[metric] = float(score.round(4))
         intervals[metric] = (wilson(score / 100, len(groups)) if has_few else drawn).round(2).tolist()
     return percents, intervals
