@@ -1,4 +1,4 @@
-"""The defaults for a user's own labels, beside TF-IDF with logistic regression, on five small sets."""
+"""The defaults for a user's own labels, on five small sets, beside logistic regression on TF-IDF and on MiniLM."""
 
 import argparse
 import random
@@ -7,6 +7,11 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from statistics import mean
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
 
 from api import learn
 from app.commands.flags import DATA_DIR_HELP, count
@@ -21,6 +26,7 @@ from plumbing.errors import UserError
 from plumbing.files import read_json_lines, write_json_lines
 from plumbing.process import command
 
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 SETS = ("banking11", "banking77", "amazon", "dbpedia", "yahoo")
 
 
@@ -44,19 +50,39 @@ def rows_of(name: str, cases: Path, data_dir: Path) -> dict[str, list[Example]]:
     return splits
 
 
-def tf_idf(train: Sequence[Example], scored: Sequence[Example]) -> float:
-    """The best of words and characters, and of three strengths of the penalty, on the scored rows themselves."""
-    from sklearn.feature_extraction.text import TfidfVectorizer
+def best_regression(x: Any, unseen: Any, train: Sequence[Example], scored: Sequence[Example]) -> float:
+    """The best of three strengths of the penalty, on the scored rows themselves."""
     from sklearn.linear_model import LogisticRegression
+
+    taught, right = ([example.answers[0] for example in some] for some in (train, scored))
+    return max(100 * LogisticRegression(C=c, max_iter=1000).fit(x, taught).score(unseen, right) for c in (1, 10, 100))
+
+
+def tf_idf(train: Sequence[Example], scored: Sequence[Example]) -> float:
+    """The best of words, pairs of words and characters."""
+    from sklearn.feature_extraction.text import TfidfVectorizer
 
     scores = []
     for analyzer, sizes in (("word", (1, 1)), ("word", (1, 2)), ("char_wb", (2, 5))):
         vectorizer = TfidfVectorizer(analyzer=analyzer, ngram_range=sizes, sublinear_tf=True)
-        x, unseen = vectorizer.fit_transform(e.context for e in train), vectorizer.transform(e.context for e in scored)
-        for strength in (1, 10, 100):
-            fitted = LogisticRegression(C=strength, max_iter=1000).fit(x, [example.answers[0] for example in train])
-            scores.append(100 * fitted.score(unseen, [example.answers[0] for example in scored]))
+        x = vectorizer.fit_transform(example.context for example in train)
+        scores.append(best_regression(x, vectorizer.transform(example.context for example in scored), train, scored))
     return max(scores)
+
+
+@torch.inference_mode()
+def sentence_encoder(name: str, train: Sequence[Example], scored: Sequence[Example]) -> float:
+    """A text's vector is the mean state of its first 256 tokens, at length 1, as MiniLM's makers define it."""
+    from transformers import AutoModel, AutoTokenizer
+
+    tokenizer, encoder = (kind.from_pretrained(name) for kind in (AutoTokenizer, AutoModel))
+
+    def vector(example: Example) -> Tensor:
+        tokens = tokenizer(example.context, truncation=True, max_length=256, return_tensors="pt")
+        return F.normalize(encoder(**tokens).last_hidden_state.mean(1))
+
+    x, unseen = (torch.cat(list(map(vector, some))).numpy() for some in (train, scored))
+    return best_regression(x, unseen, train, scored)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -68,11 +94,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--split", choices=("dev", "test"), default="test", help="the split to score (default: test)")
     add("--scored", type=count, default=500, metavar="N", help="rows to score of each set (default: 500)")
     add("--model", help="the backbone (default: gpt2)")
+    add("--encoder", default=MINILM, help=f"the peer's, by name or folder (default: {MINILM})")
     add("--out", type=Path, default="runs/small-data", metavar="DIR", help="for the runs (default: runs/small-data)")
     flags = parser.parse_args(argv)
     with command():
-        if not find_spec("sklearn"):
-            raise UserError("scikit-learn is not installed. Run: pip install -r requirements-dev.txt")
+        if not find_spec("sklearn") or not find_spec("transformers"):
+            raise UserError("The peers are not installed. Run: pip install -r requirements-dev.txt")
         table = {}
         for name in flags.sets:
             splits = rows_of(name, flags.cases, find_data(flags.data_dir))
@@ -93,9 +120,10 @@ def main(argv: Sequence[str] | None = None) -> None:
                 score.adapters_alone or 0,
                 score.router_alone or 0,
                 tf_idf(splits["train"], scored),
+                sentence_encoder(flags.encoder, splits["train"], scored),
             ]
         table["mean"] = [mean(column) for column in zip(*table.values(), strict=True)]
-        print("\n| Set | Ours | Adapters alone | Router alone | TF-IDF |\n|---|---|---|---|---|")
+        print("\n| Set | Ours | Adapters alone | Router alone | TF-IDF | MiniLM |\n|---|---|---|---|---|---|")
         for name, row in table.items():
             print(f"| {name} | {' | '.join(f'{percent:.1f}' for percent in row)} |")
 

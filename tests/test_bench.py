@@ -3,6 +3,7 @@
 import os
 import re
 from collections import Counter
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -91,7 +92,8 @@ def test_switching_a_technique_off_changes_the_work_and_no_result(trained, examp
     if rounds := technique in IN_BFLOAT16:
         request.getfixturevalue("packing")
         monkeypatch.setattr(speed, "has_bfloat16", lambda _: not os.environ.get("LIFELONG_PLAIN_CPU"))
-        monkeypatch.setattr(os, "environ", {**os.environ, "LIFELONG_PLAIN_CPU": ""})
+        request.addfinalizer((restored := patch.dict(os.environ, LIFELONG_PLAIN_CPU="")).stop)
+        restored.start()
     monkeypatch.setattr(speed, "SLICE", 100)
     ours, work = Switchable(*trained), {"train": [examples[:3]], "answer": examples[:3]}
     ours.labels = () if technique == "the output layer in slices" else ("yes, it is", "no, it is not")
@@ -150,14 +152,20 @@ def test_the_confidence_benchmark_needs_two_tasks_to_leave_one_out(teach, tmp_pa
 
 def test_the_small_data_benchmark_scores_both_sides_on_the_same_rows(tiny_folder, tmp_path, capsys):
     pytest.importorskip("sklearn", reason="scikit-learn is not installed")
+    pytest.importorskip("transformers", reason="the peer, transformers, is not installed")
     (tmp_path / "yahoo").mkdir()
     write_tickets(tmp_path / "yahoo/test.csv", first=1000)
     rows = "".join(f"{n} {text}\n" for n in range(101) for text in ("refund $$$$,refund", "card ####,card"))
     (tmp_path / "yahoo/train.csv").write_text("text,label\n" + rows, encoding="utf-8")
-    small_data.main([str(tmp_path), "--sets", "yahoo", "--model", str(tiny_folder), "--out", str(tmp_path / "out")])
+    models = ["--model", str(tiny_folder), "--encoder", str(tiny_folder)]
+    small_data.main([str(tmp_path), "--sets", "yahoo", *models, "--out", str(tmp_path / "out")])
     stored = results(tmp_path / "out/yahoo")
-    ours, *_, theirs = map(float, re.findall(r"[\d.]+", capsys.readouterr().out.splitlines()[-1]))
-    assert (ours, theirs) == (round(stored["scores"]["mine"]["em"], 1), 75)  # one label in four was never taught
+    ours, *_, words, encoder = map(float, re.findall(r"[\d.]+", capsys.readouterr().out.splitlines()[-1]))
+    assert (ours, words, encoder) == (
+        round(stored["scores"]["mine"]["em"], 1),
+        75,
+        75,
+    )  # one label in four was never taught
     assert stored["trained_on"]["mine"]["examples"] == 200
 
 
