@@ -22,7 +22,7 @@ from bench.compare import useful_flops
 from bench.harness import windows
 from bench.sides import Ours, Peer, peer_precisions
 from bench.techniques import IN_BFLOAT16, TRIALS, WITHOUT, Switchable, question_last
-from data import plan_epoch
+from data import Example, plan_epoch
 from train import backward
 
 
@@ -161,11 +161,9 @@ def test_the_small_data_benchmark_scores_both_sides_on_the_same_rows(tiny_folder
     small_data.main([str(tmp_path), "--sets", "yahoo", *models, "--out", str(tmp_path / "out")])
     stored = results(tmp_path / "out/yahoo")
     ours, *_, words, encoder = map(float, re.findall(r"[\d.]+", capsys.readouterr().out.splitlines()[-1]))
-    assert (ours, words, encoder) == (
-        round(stored["scores"]["mine"]["em"], 1),
-        75,
-        75,
-    )  # one label in four was never taught
+    assert (ours, words) == (round(stored["scores"]["mine"]["em"], 1), 75) and encoder <= 75  # one in four is untaught
+    taught, unseen = ([Example(f"{sign * 9}{n}", "", (sign,)) for sign in "$#" for n in some] for some in ("123", "45"))
+    assert small_data.sentence_encoder(str(tiny_folder), taught, unseen) == 100
     assert stored["trained_on"]["mine"]["examples"] == 200
 
 

@@ -124,11 +124,20 @@ def test_two_commands_cannot_share_a_lamol_run(study, refused):
     assert stored_bytes(run) == before
 
 
+not_on_windows = pytest.mark.skipif(os.name == "nt", reason="under Wine, torch crashes on a request of that size")
+
+
+def exhaust_cpu():
+    torch.ones(2**60)
+
+
 def exhaust_cuda():
     raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
 
 
-@pytest.mark.parametrize("exhaust", [lambda: torch.ones(2**60), lambda: bytes(2**62), exhaust_cuda])
+@pytest.mark.parametrize(
+    "exhaust", [pytest.param(exhaust_cpu, marks=not_on_windows), lambda: bytes(2**62), exhaust_cuda]
+)
 @pytest.mark.parametrize("function", ["train.backward", "plumbing.tensors.raw_bytes", "app.store.weights.restore"])
 def test_too_little_memory_is_never_blamed_on_a_file(teach, refused, monkeypatch, function, exhaust):
     before = stored_bytes(run := teach("sst"))
