@@ -201,10 +201,14 @@ def test_each_method_gets_the_commands_steps_and_its_own_rate():
         (["ewc:STRENGTH=much"], "cannot be read"),
         (["shared", "--sample", "--tasks", "sst", "sst"], "twice"),
         (["shared", "--sample", "--save", ROOT / "README.md"], "would replace"),
-        (["shared", ROOT / "results/rivals.json", "--sample"], "same rows"),
+        (["shared", "other.json", "--sample"], "same rows"),
     ],
 )
-def test_a_comparison_that_cannot_be_meant_is_refused_before_any_training(table, refused, words, message):
+def test_a_comparison_that_cannot_be_meant_is_refused_before_any_training(
+    table, refused, monkeypatch, tmp_path, words, message
+):
+    monkeypatch.chdir(tmp_path)
+    Path("other.json").write_text('[{"rows": {"a": 1}, "scored on": {}}]', encoding="utf-8")
     assert message in refused(table, *words)
 
 

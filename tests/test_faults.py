@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 from forked import PROCESSES
-from helpers import CPU, on_call, results, stored_bytes, write_tickets, write_tiny_model
+from helpers import CPU, on_call, raises_in_torch, results, stored_bytes, write_tickets, write_tiny_model
 
 import api
 import lamol
@@ -124,9 +124,6 @@ def test_two_commands_cannot_share_a_lamol_run(study, refused):
     assert stored_bytes(run) == before
 
 
-not_on_windows = pytest.mark.skipif(os.name == "nt", reason="under Wine, torch crashes on a request of that size")
-
-
 def exhaust_cpu():
     torch.ones(2**60)
 
@@ -136,7 +133,7 @@ def exhaust_cuda():
 
 
 @pytest.mark.parametrize(
-    "exhaust", [pytest.param(exhaust_cpu, marks=not_on_windows), lambda: bytes(2**62), exhaust_cuda]
+    "exhaust", [pytest.param(exhaust_cpu, marks=raises_in_torch), lambda: bytes(2**62), exhaust_cuda]
 )
 @pytest.mark.parametrize("function", ["train.backward", "plumbing.tensors.raw_bytes", "app.store.weights.restore"])
 def test_too_little_memory_is_never_blamed_on_a_file(teach, refused, monkeypatch, function, exhaust):
@@ -146,6 +143,7 @@ def test_too_little_memory_is_never_blamed_on_a_file(teach, refused, monkeypatch
     assert before.items() <= stored_bytes(run).items()
 
 
+@raises_in_torch
 def test_a_fault_of_our_own_keeps_its_traceback(teach, monkeypatch):
     monkeypatch.setattr(train, "backward", lambda *_, **__: torch.ones(2) @ torch.ones(3))
     with pytest.raises(RuntimeError, match="size"):
