@@ -22,6 +22,8 @@ def as_python(words, cwd, environment, outputs):
     os.environ.update(environment)
     for number, path in enumerate(outputs, start=1):
         os.dup2(os.open(path, os.O_WRONLY), number)
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(encoding="utf-8")
     first = cwd if words[0] in ("-c", "-m") else Path(words[0]).resolve().parent
     named = environment.get("PYTHONPATH", "").split(os.pathsep)
     sys.path[:] = [str(first), *filter(None, named), *(path for path in sys.path if Path(path).resolve() != ROOT)]

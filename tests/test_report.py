@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import shutil
 import sys
 
@@ -92,7 +93,7 @@ def test_orders_are_pooled_at_the_end_and_kept_apart_along_the_way(teach, tables
 
 def test_runs_that_differ_only_in_an_edit_of_the_training_are_named_by_their_folders(teach, tables, tmp_path):
     runs = [teach("sst"), *(shutil.copytree(tmp_path / "run", tmp_path / to) for to in ("mine", "more/mine"))]
-    names = [row["Run"].replace("\\", "").partition(": ")[2] for row in tables(*runs)[3][:3]]
+    names = [re.sub(r"\\(.)", r"\1", row["Run"]).partition(": ")[2] for row in tables(*runs)[3][:3]]
     assert names == ["run", str(runs[1]), str(runs[2])]
 
 

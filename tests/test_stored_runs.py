@@ -5,6 +5,7 @@ In 67300be/, that commit has learnt sst, srl and woz with each method, once to t
 In b4f24e3/, that commit has run the COMMANDS below. A folder whose name says so was stopped in its second task.
 """
 
+import os
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -188,6 +189,7 @@ def test_a_stopped_run_of_b4f24e3_ends_as_its_unbroken_one_did_and_takes_one_mor
     assert list(results(again(name, "woz"))["scores"]) == [*results(unbroken)["tasks"], "woz"]
 
 
+@pytest.mark.skipif(os.name == "nt", reason="the stopped command had POSIX paths, so here it is another command")
 def test_a_stopped_redo_of_b4f24e3_does_not_start_over(again, capsys):
     again("redo-stopped")
     said = capsys.readouterr().err

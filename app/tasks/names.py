@@ -7,6 +7,7 @@ from pathlib import Path
 
 from app.tasks.builtin import CORPORA
 from plumbing.errors import UserError
+from plumbing.process import explained
 
 Files = dict[str, str]  # split -> path
 SPLITS_BY_COUNT = {1: ("train",), 2: ("train", "test"), 3: ("train", "dev", "test")}
@@ -39,6 +40,7 @@ def check_name(name: str, place: str) -> str:
     return name
 
 
+@explained()  # Windows takes a name of spaces for a folder, and then cannot list it
 def files_in(folder: Path) -> Files:
     """By the words in their names, as in train.csv, devset.json or sst_to_squad-test-v2.0.json."""
     names = sorted(path.name for path in folder.iterdir() if path.is_file() and path.name[0] not in ".~")
