@@ -4,7 +4,6 @@ import weakref
 from dataclasses import replace
 from functools import partial
 
-import ewc_solution
 import pytest
 import torch
 from helpers import on_call, stored_bytes, write_tickets
@@ -17,6 +16,7 @@ from app.store import checkpoint
 from app.store.weights import AdapterFiles, weights_of
 from data import encode_all, form_of, stable_hash
 from evaluate import Learnt
+from examples import ewc_whole
 from plumbing.devices import seeded
 from plumbing.tensors import read_tensors, tensor_digest
 
@@ -50,7 +50,7 @@ def kill():
     raise Killed
 
 
-@pytest.mark.parametrize(("script", "method"), [(train, orthogonal), (lamol, ewc_solution.lifelong)])
+@pytest.mark.parametrize(("script", "method"), [(train, orthogonal), (lamol, ewc_whole.lifelong)])
 def test_a_method_with_memory_never_switches_itself_off(teach, study, monkeypatch, capsys, script, method):
     def weights(run):
         paths = [*run.glob("model.*"), *run.glob("adapters/sst.*")]
