@@ -118,7 +118,7 @@ def test_table_5_counts_the_stored_weights_and_not_todays_code(teach, tables, mo
     before = tables(run := teach("sst"))[5]
     monkeypatch.setattr("adapter.Adapter.__init__", None)
     assert tables(run)[5] == before
-    older = tables(ROOT / "results/adapters-parts7-limit88.json")[5]
+    older = tables(ROOT / "tests/format1/adapters-parts7-limit88.json")[5]
     assert [row["Adapters"] for row in older[:3]] == ["8,073,088", "96,877,056", "136,265,472"]
 
 

@@ -3,11 +3,13 @@
 import json
 import shutil
 import weakref
+from pathlib import Path
 
 import pytest
 from helpers import results, stored_bytes, write_tickets, write_tiny_model
 
 import adapter
+import api
 import evaluate
 import train
 from adapter import Adapter
@@ -18,7 +20,7 @@ from app.store import results as results_file
 from app.store.results import finished_results
 from app.store.run import locked
 from app.tasks.builtin import CORPORA
-from data import tokenize
+from data import Example, tokenize
 from gpt2 import load_gpt2
 from plumbing.files import read_json_lines
 from plumbing.tensors import read_tensors, tensor_digest
@@ -332,6 +334,16 @@ def test_a_task_is_asked_the_way_it_was_taught(teach, model, monkeypatch, recipe
     asked = [prompt for prompt in asked if set(question) <= set(prompt) and len(prompt) < 500]  # not the code's check
     assert taught and len(asked) >= 2 * 12
     assert all(prompt[place] == question for prompt in [*(example.prompt for example in taught), *asked])
+
+
+def test_the_best_recipe_asks_twice_where_rows_have_questions_of_their_own(teach, model):
+    Path("own.csv").write_text("text,question,answer\n" + "".join(f"t{n},q{n}?,a{n}\n" for n in range(30)), "utf-8")
+    Path("fixed.csv").write_text("text,question,answer\n" + "".join(f"u{n},q?,a{n}\n" for n in range(30)), "utf-8")
+    run = api.load_run(teach("srl own.csv fixed.csv", "--recipe", "best"))
+    question, context = tokenize(model, "Who?"), tokenize(model, "I did.")
+    for task, before in [("srl", question), ("own", question), ("fixed", [])]:
+        prompt = run.learnt(task).form.encode(model, Example("I did.", "Who?", ())).prompt
+        assert prompt == [*before, *context, *question, model.ans]
 
 
 def test_scoring_20_tasks_takes_one_backbone_and_one_set_of_adapters_at_a_time(teach, data_dir, monkeypatch):
