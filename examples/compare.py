@@ -94,9 +94,9 @@ def read_stream(flags: argparse.Namespace) -> Stream:
     return stream
 
 
-def answer_unnamed(model: GPT2, learnt: list[Learnt], stream: Stream) -> Iterable[str]:
-    """Tasks that have adapters of their own need the router. Otherwise, all labels so far compete."""
-    if len({id(each.adapters) for each in learnt}) > 1:
+def answer_unnamed(model: GPT2, learnt: list[Learnt], stream: Stream, with_router: bool) -> Iterable[str]:
+    """Without the router, all labels so far compete."""
+    if with_router:
         return predict_routed(model, learnt, [task for task, _ in stream], [row for _, rows in stream for row in rows])
     labels = tuple(dict.fromkeys(label for each in learnt for label in each.form.labels))
     limit = max(each.form.answer_limit for each in learnt)
@@ -118,19 +118,23 @@ def percents(stream: Stream, answers: Iterable[str]) -> dict[str, float]:
 
 def run(method: Method, stream: Stream, flags: argparse.Namespace) -> Result:
     model = tune(load_gpt2(flags.model, torch.device("cuda" if torch.cuda.is_available() else "cpu")))
-    learnt, stages = [], []
+    learnt: list[Learnt] = []
+    stages: dict[int, dict[str, float]] = {}  # by the number of tasks
     for new in method.lifelong(model, [(task, method.recipe(task, flags.steps)) for task, _ in stream], flags.seed):
         learnt.append(new)
-        so_far = stream[: len(learnt)]
-        stages.append(percents(so_far, answer_unnamed(model, learnt, so_far)))
-        print(f"{method.word}, after {new.name}:", ", ".join(f"{task} {x:.1f}" for task, x in stages[-1].items()))
+        with_router = len({id(each.adapters) for each in learnt}) > 1  # tasks that have adapters of their own need it
+        # That shows only at the second task. The first is then scored again, so that all stages measure the same.
+        for n in (1, 2) if with_router and len(learnt) == 2 else (len(learnt),):
+            stages[n] = percents(stream[:n], answer_unnamed(model, learnt[:n], stream[:n], with_router))
+            scores = ", ".join(f"{task} {x:.1f}" for task, x in stages[n].items())
+            print(f"{method.word}{' with the router' * with_router}, after {learnt[n - 1].name}: {scores}")
     named = [text for each, (_, rows) in zip(learnt, stream, strict=True) for text in predict(model, each, rows)]
     added = {weight for each in learnt if each.adapters for weight in each.adapters.parameters()}
     return {
         "method": method.word,
         "scored on": {key: vars(flags)[key] for key in ("draw", "split", "sample")},
         "rows": {task.name: len(rows) for task, rows in stream},
-        "stages": stages,
+        "stages": list(stages.values()),
         "named": percents(stream, named),
         "parameters": sum(weight.numel() for weight in added),
     }

@@ -168,6 +168,11 @@ def test_the_labs_new_method_appears_beside_the_others(publisher, table):
     assert table("saved.json") == found
 
 
+def test_the_routers_help_is_not_taken_for_learning_backward(publisher, table):
+    [untrained] = table("train:widths=(8,8),lr=1e-9", "--tasks", "yahoo", "agnews", "--steps", 1).values()
+    assert float(untrained["Task named"]) < float(untrained["All rows"]) and float(untrained["Forgetting"]) >= 0
+
+
 def test_the_table_on_figures_worked_by_hand():
     result = {
         "method": "m",
