@@ -27,7 +27,7 @@ from examples.fewshot import DRAWS, SETS, task_folder
 from gpt2 import GPT2, load_gpt2
 from route import predict_routed
 from speed import tune
-from train import FAST, fast_recipe
+from train import FAST, Journal, fast_recipe
 
 HERE = Path(__file__).parent
 SAMPLE_TASKS = ("sst", "woz", "amazon")
@@ -64,6 +64,14 @@ class Method:
         own = self.names.get("FAST", FAST)
         schedule: dict[str, Any] = {"epochs": epochs, "batch_size": usual.batch_size}
         return replace(usual if vars(own) == vars(FAST) else own, **schedule | self.settings)
+
+
+class Telling(Journal):
+    def replay(self, examples: Iterable[Any]) -> Iterable[Any]:
+        """A model that has not learnt to write whole examples keeps none, and is then only fine-tuned."""
+        kept = list(examples)
+        print(f"replaying {len(kept)} example(s)")
+        return kept
 
 
 def keywords(settings: str) -> list[ast.keyword]:
@@ -120,7 +128,8 @@ def run(method: Method, stream: Stream, flags: argparse.Namespace) -> Result:
     model = tune(load_gpt2(flags.model, torch.device("cuda" if torch.cuda.is_available() else "cpu")))
     learnt: list[Learnt] = []
     stages: dict[int, dict[str, float]] = {}  # by the number of tasks
-    for new in method.lifelong(model, [(task, method.recipe(task, flags.steps)) for task, _ in stream], flags.seed):
+    tasks = [(task, method.recipe(task, flags.steps)) for task, _ in stream]
+    for new in method.lifelong(model, tasks, flags.seed, journal=Telling()):
         learnt.append(new)
         with_router = len({id(each.adapters) for each in learnt}) > 1  # tasks that have adapters of their own need it
         # That shows only at the second task. The first is then scored again, so that all stages measure the same.

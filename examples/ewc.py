@@ -15,7 +15,7 @@ from evaluate import Learnt
 from gpt2 import GPT2
 from train import AdapterRecipe, Journal, backward, fit
 
-STRENGTH = 1.0
+STRENGTH = 1e4  # the best of those that the lab tries
 
 
 def flat(tensors: Iterable[Tensor]) -> Tensor:
