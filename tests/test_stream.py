@@ -336,7 +336,8 @@ def test_a_task_is_asked_the_way_it_was_taught(teach, model, monkeypatch, recipe
     assert all(prompt[place] == question for prompt in [*(example.prompt for example in taught), *asked])
 
 
-def test_the_best_recipe_asks_twice_where_rows_have_questions_of_their_own(teach, model):
+def test_the_best_recipe_asks_twice_where_rows_have_questions_of_their_own(teach, model, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
     Path("own.csv").write_text("text,question,answer\n" + "".join(f"t{n},q{n}?,a{n}\n" for n in range(30)), "utf-8")
     Path("fixed.csv").write_text("text,question,answer\n" + "".join(f"u{n},q?,a{n}\n" for n in range(30)), "utf-8")
     run = api.load_run(teach("srl own.csv fixed.csv", "--recipe", "best"))
