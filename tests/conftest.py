@@ -77,12 +77,17 @@ def packing(monkeypatch):
     if not speed.can_pack():
         reorder, linear = operators._reorder_linear_weight, operators._linear_pointwise
 
-        def in_float32(x, weight, bias, *more):
+        def float_reorder(weight, rows):
+            return reorder(weight.float(), rows)
+
+        def float_linear(x, weight, bias, *more):
             return linear(x.float(), weight, None if bias is None else bias.float(), *more).bfloat16()
 
+        # A TorchDispatchMode looks each operator up by its name, and expects to find the real kernel there.
+        float_reorder.default, float_linear.default = reorder.default, linear.default
         monkeypatch.setattr(speed, "can_pack", lambda: True)
-        monkeypatch.setattr(operators, "_reorder_linear_weight", lambda weight, rows: reorder(weight.float(), rows))
-        monkeypatch.setattr(operators, "_linear_pointwise", in_float32)
+        monkeypatch.setattr(operators, "_reorder_linear_weight", float_reorder)
+        monkeypatch.setattr(operators, "_linear_pointwise", float_linear)
 
 
 @pytest.fixture
