@@ -15,7 +15,7 @@ from evaluate import Learnt
 from gpt2 import GPT2
 from train import AdapterRecipe, Journal, backward, fit
 
-STRENGTH = 1e4  # the best of those that the lab tries
+STRENGTH = 1e4
 
 
 def flat(tensors: Iterable[Tensor]) -> Tensor:
@@ -43,8 +43,9 @@ def lifelong(
     adapters = earlier[-1].adapters if earlier else None
 
     def with_springs(model: GPT2, examples: Sequence[Encoded], dropout: float) -> tuple[Tensor, int]:
+        assert adapters
         for old in earlier:
-            moved = flat(weight for weight in model.parameters() if weight.requires_grad) - old.memory["values"]
+            moved = flat(adapters.parameters()) - old.memory["values"]
             (STRENGTH / 2 * (old.memory["needs"] * moved**2).sum()).backward()
         return backward(model, examples, dropout)
 

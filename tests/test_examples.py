@@ -80,6 +80,14 @@ def test_ewc_holds_the_weights_that_a_task_needs(model, monkeypatch):
     assert held < free / 2 and values.equal(ewc.flat(learn(shared, model, epochs=20)[0].adapters.parameters()))
 
 
+def test_ewcs_springs_pull_at_nothing_before_a_weight_has_moved(model, monkeypatch):
+    [first], pulls = learn(ewc, model, STREAM[:1], epochs=5), []
+    monkeypatch.setattr(ewc, "backward", lambda *_: pulls.extend(w.grad for w in first.adapters.parameters()) or 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        learn(ewc, model, STREAM[1:], [first])
+    assert pulls and not any(pull.any() for pull in pulls)
+
+
 def test_orthogonal_adapters_add_up_leave_the_old_ones_alone_and_overlap_less(model, monkeypatch):
     def overlap(strength):
         monkeypatch.setattr(orthogonal, "STRENGTH", strength)
