@@ -42,11 +42,11 @@ class Progress:
         self.first: tuple[int, float] | None = None  # the first count and its time, since work may be resumed
         self.live = sys.stderr.isatty()
         self.started = self.shown = time.monotonic()
-        self.work = 0
+        self.work = 0.0
         self.quiet = quiet  # a quiet one says nothing about work that is soon over
         self.losses: list[Tensor] = []  # since the last line, which shows their mean. Only then is one read from a GPU
 
-    def update(self, done: int, work: int = 1, loss: Tensor | None = None) -> None:
+    def update(self, done: int, work: float = 1, loss: Tensor | None = None) -> None:
         self.work += work
         self.losses += [] if loss is None else [loss]
         now = time.monotonic()

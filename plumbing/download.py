@@ -11,6 +11,7 @@ import requests
 from filelock import FileLock
 from requests.adapters import HTTPAdapter
 from urllib3 import Retry
+from urllib3.exceptions import HTTPError
 
 from plumbing.console import Progress, say
 from plumbing.errors import BadFile, UserError
@@ -20,6 +21,7 @@ TIMEOUT_SECONDS = 30
 RETRY = Retry(2, backoff_factor=1, status_forcelist=(429, *range(500, 600)), raise_on_status=False)
 HEADERS = {"User-Agent": "lifelong-gpt", "Accept-Encoding": "identity"}  # so that Content-Length is the file's size
 MEGABYTE = 1 << 20
+N_TRIES = 5  # at a file that breaks off on its way
 Check = Callable[[Path], object]  # raises BadFile unless the file is the one that is wanted
 
 
@@ -42,17 +44,29 @@ def check_digest(sha256: str, path: Path) -> None:
 
 
 def fetch(url: str, path: Path, headers: Mapping[str, str], name: str) -> None:
-    with requests.Session() as session, path.open("wb") as file:
+    """Go on from the last byte that `path` has."""
+    with requests.Session() as session, path.open("ab") as file:
         for scheme in ("http://", "https://"):
             session.mount(scheme, HTTPAdapter(max_retries=RETRY))
-        # requests takes a token off any redirect to another host, and raises if fewer bytes come than were promised.
-        response = session.get(url, headers={**HEADERS, **headers}, stream=True, timeout=TIMEOUT_SECONDS)
-        response.raise_for_status()
-        size = int(response.headers.get("Content-Length", 0))
-        progress = Progress(f"{name}: MB", math.ceil(size / MEGABYTE), "MB", quiet=True)
-        for block in response.iter_content(MEGABYTE):
-            file.write(block)
-            progress.update(math.ceil(file.tell() / MEGABYTE))
+        for tries_left in reversed(range(N_TRIES)):
+            rest = {"Range": f"bytes={file.tell()}-"} if file.tell() else {}
+            # requests takes a token off any redirect to another host.
+            response = session.get(url, headers={**HEADERS, **headers, **rest}, stream=True, timeout=TIMEOUT_SECONDS)
+            if rest and response.status_code == 416:  # no byte is left
+                return
+            response.raise_for_status()
+            if response.status_code != 206:  # the whole file comes
+                file.truncate(file.seek(0))
+            size = file.tell() + int(response.headers.get("Content-Length", 0))
+            progress = Progress(f"{name}: MB", math.ceil(size / MEGABYTE), "MB", quiet=True)
+            try:  # urllib3 raises if fewer bytes come than were promised
+                while block := response.raw.read1(MEGABYTE, decode_content=True):
+                    file.write(block)
+                    progress.update(math.ceil(file.tell() / MEGABYTE), len(block) / MEGABYTE)
+                return
+            except HTTPError:
+                if not tries_left:
+                    raise
 
 
 def how_long_to_wait(response: requests.Response) -> str:
@@ -73,9 +87,12 @@ def download(url: str, path: Path, check: Check, way_out: str, headers: Mapping[
             if not path.exists():
                 with writing(path):
                     fetch(url, partial, headers, path.name)
-                check(partial)
-                partial.replace(path)
-        except (OSError, ValueError, BadFile) as error:
+                try:
+                    check(partial)
+                    partial.replace(path)
+                finally:  # only a file that has broken off is worth going on with
+                    partial.unlink(missing_ok=True)
+        except (OSError, HTTPError, ValueError, BadFile) as error:
             response = getattr(error, "response", None)
             if response is not None and response.status_code == 429:
                 raise UserError(
@@ -88,5 +105,3 @@ def download(url: str, path: Path, check: Check, way_out: str, headers: Mapping[
                 f"Could not download {path.name} from {url} ({reason}). "
                 f"Try again, or fetch it by hand and save it as {path}. {way_out}"
             ) from None
-        finally:
-            partial.unlink(missing_ok=True)

@@ -9,7 +9,7 @@ from pathlib import Path
 from plumbing.download import NotThere, cache_home, download
 from plumbing.errors import UserError, with_advice
 from plumbing.files import read_text
-from plumbing.pretrained import FILES, INDEX, OTHER_FILES, ModelFiles, read_index, read_weights
+from plumbing.pretrained import FILES, INDEX, OTHER_FILES, ModelFiles, read_config, read_index, read_weights
 
 SHORT_NAMES = {
     "distilgpt2": "distilbert/distilgpt2",
@@ -57,7 +57,10 @@ def gather(folders: Sequence[Path], fetch: Callable[[str, Path], None], advice: 
                 errors.append(error)
         raise errors[0]
 
-    paths = either(["config.json"]) | either(["vocab.json", "merges.txt"], ["tokenizer.json"])
+    paths = either(["config.json"])
+    with with_advice(advice):
+        read_config(paths["config.json"])  # first, since another kind of model may have other files too
+    paths |= either(["vocab.json", "merges.txt"], ["tokenizer.json"])
     paths |= either(["model.safetensors"], *[[INDEX]] * sharded)
     with with_advice(advice):
         return paths | (either(read_index(paths[INDEX])) if INDEX in paths else {})

@@ -19,7 +19,6 @@ from plumbing.tensors import read_tensors
 SIZES = ("n_layer", "n_head", "n_embd", "n_positions", "vocab_size")
 # Settings that gpt2.py has no code for. Another value would give wrong logits without any error.
 ASSUMED = {
-    "model_type": ("gpt2",),
     "activation_function": ("gelu_new", "gelu_pytorch_tanh"),  # two names for one function
     "scale_attn_weights": (True,),
     "scale_attn_by_inverse_layer_idx": (False,),
@@ -41,6 +40,11 @@ def byte_alphabet() -> dict[str, int]:
 
 def read_config(path: Path) -> dict[str, Any]:
     config = read_json(path)
+    if isinstance(config, dict) and (kind := config.get("model_type", "gpt2")) != "gpt2":
+        raise UserError(
+            f"The model in {path.parent} is not a GPT-2, but a {kind!r:.40}. "
+            "Only GPT-2's architecture is built here, so give --model one such as gpt2-medium or distilgpt2."
+        )
     for key in SIZES:
         if not (isinstance(config, dict) and isinstance(config.get(key), int) and config[key] > 0):
             raise BadFile(f"{path} is not a GPT-2's config: it gives no {key}")

@@ -72,14 +72,52 @@ def test_a_model_is_downloaded_once_from_hf_endpoint(hub, model):
 WEIGHTS = "/some/model/resolve/main/model.safetensors"
 
 
-def test_a_download_that_broke_off_leaves_nothing_and_the_next_is_whole(hub, model):
-    content = hub.files[WEIGHTS]
-    hub.files[WEIGHTS] = lambda handler: handler.send(content[:40_000], len(content))
+def breaking(content, most, ranges):
+    """A server that knows ranges, on a line that breaks after so many bytes."""
+
+    def reply(handler):
+        start = int(handler.headers.get("Range", "bytes=0-")[6:-1])
+        ranges.append(start)
+        handler.send_response(416 if start >= len(content) else 206 if start else 200)
+        handler.send_header("Content-Length", str(len(content[start:])))
+        handler.end_headers()
+        handler.wfile.write(content[start : start + most])
+
+    return reply
+
+
+def test_a_download_that_breaks_off_goes_on_from_its_last_byte_also_in_the_next_command(hub, model):
+    content, ranges = hub.files[WEIGHTS], []
+    hub.files[WEIGHTS] = breaking(content, most := len(content) // 7 + 1, ranges)
     with pytest.raises(UserError, match="Try again"):
         load_gpt2("some/model", CPU)
-    assert not list(cache_home().rglob("*model.safetensors*"))
-    hub.files[WEIGHTS] = content
+    assert not list(cache_home().rglob("model.safetensors"))
     assert digest(load_gpt2("some/model", CPU)) == digest(model)
+    assert ranges == [n * most for n in range(7)] and not list(cache_home().rglob("*.partial"))
+
+
+@pytest.mark.parametrize("left", ["whole", "wrong", "start"])
+@pytest.mark.parametrize("knows_ranges", [True, False])
+def test_what_an_earlier_command_left_is_still_checked(hub, model, left, knows_ranges):
+    content = hub.files[name := "/openai-community/gpt2/resolve/main/model.safetensors"]
+    hub.files[name] = breaking(content, len(content), []) if knows_ranges else content
+    (folder := cache_home() / "models/openai-community/gpt2").mkdir(parents=True)
+    (folder / ".model.safetensors.partial").write_bytes({"whole": content, "wrong": b"?" * 9}.get(left, content[:9]))
+    if left == "wrong" and knows_ranges:
+        with pytest.raises(UserError, match="published checksum"):
+            load_gpt2("gpt2", CPU)
+    assert digest(load_gpt2("gpt2", CPU)) == digest(model)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt_neox"])
+def test_another_kind_of_model_is_called_that_and_not_damaged(hub, tmp_path, kind):
+    config = json.dumps({"model_type": kind, "hidden_size": 8}).encode()
+    hub.files["/some/model/resolve/main/config.json"] = config
+    (tmp_path / "config.json").write_bytes(config)
+    for place in (str(tmp_path), "some/model"):
+        with pytest.raises(UserError, match=f"is not a GPT-2, but a '{kind}'") as refusal:
+            load_gpt2(place, CPU)
+        assert "again" not in str(refusal.value)
 
 
 @pytest.mark.parametrize(("scheme", "expected"), [("https", "Bearer secret"), ("http", None)])
@@ -255,10 +293,10 @@ def test_data_is_downloaded_once(teach, publisher):
         (None, 1),
         (b"label,sentence\n1,Not the published file.\n", 1),
         (lambda handler: handler.send_error(500), 3),
-        (lambda handler: handler.send(b"label,", 1000), 1),
+        (lambda handler: handler.send(b"label,", 1000), 5),
         (lambda handler: handler.send_error(429), 3),
         (lambda handler: time.sleep(0.6), 3),
-        (lambda handler: (handler.send(b"label,", 1000), time.sleep(0.6)), 1),
+        (lambda handler: (handler.send(b"label,", 1000), time.sleep(0.6)), 5),
         (redirect(TRAIN_FILE), 31),  # requests gives up on a loop
     ],
     ids=["404", "wrong", "500", "cut", "429", "silent", "stalled", "loop"],
