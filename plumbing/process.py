@@ -1,6 +1,7 @@
 """The running process: its signals, its exit status and its heap."""
 
 import ctypes
+import errno
 import io
 import os
 import platform
@@ -52,6 +53,14 @@ def deferred_stop() -> Iterator[list[int]]:
         raise Stopped(received[0])
 
 
+def has_lost_its_reader() -> bool:
+    try:
+        print(flush=True)
+    except OSError:
+        return True
+    return False
+
+
 @contextmanager
 def explained() -> Iterator[None]:
     """Whatever the system refuses becomes a UserError. Our own faults keep their traceback."""
@@ -60,6 +69,8 @@ def explained() -> Iterator[None]:
     except BrokenPipeError:
         raise
     except OSError as error:
+        if error.errno == errno.EINVAL and not error.filename and has_lost_its_reader():  # as Windows puts it
+            raise BrokenPipeError from None
         raise UserError(f"{error}. Check the path, its permissions and the free space, then try again.") from error
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error):

@@ -1,12 +1,14 @@
 """Routing, ask.py and the Python API."""
 
 import csv
+import errno
 import io
 import json
 import os
 import signal
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 from helpers import ROOT, on_call, results, stored_bytes, write_tickets
@@ -18,6 +20,7 @@ from app.commands.ask import main as ask_main
 from app.commands.evaluate import main as evaluate_main
 from app.store.run import locked
 from plumbing.files import read_json_lines
+from plumbing.process import command
 from route import Router
 
 SST_QUESTION = "Is this review negative or positive?"
@@ -195,7 +198,20 @@ def test_one_question_that_is_too_long_costs_only_its_own_row(run_ask, tmp_path,
     assert "the first at line 3: the question is too long" in err and "--answer-tokens" not in err
 
 
-@pytest.mark.skipif(os.name == "nt", reason="Windows reports a closed pipe in another way")
+def test_windows_way_of_saying_that_the_reader_is_gone_is_no_error_either(monkeypatch, tmp_path, capsys):
+    def invalid(*_):
+        raise OSError(errno.EINVAL, "Invalid argument")
+
+    with pytest.raises(SystemExit, match="2"), command():
+        invalid()  # but not in writing the output
+    assert "Errno 22" in capsys.readouterr().err
+    with (tmp_path / "out").open("wb") as file, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", SimpleNamespace(write=invalid, flush=invalid, fileno=file.fileno))
+        with pytest.raises(SystemExit, match="141"), command():
+            print("a table")
+    assert not capsys.readouterr().err
+
+
 def test_a_reader_that_has_had_enough_gets_no_error(learnt):
     words = [sys.executable, ROOT / "ask.py", learnt, "--device", "cpu", "--task", "sst", "--context", "fine"]
     with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:

@@ -83,18 +83,21 @@ def check_spans(rows: list[Cells], delimiter: str, width: int, notes: list[str])
     is_unusual = len(suspects) == len(spans) and (width > 1 or len(spans) == 1)  # no sign that its texts have breaks
     doubtful = []
     for row in suspects:
-        has_labels = any(all((n, cells[n].strip()) in known for cells in rowlike[row.line]) for n in range(width))
         whole_rows = [cells for cells in rowlike[row.line] if cells[0].strip('" ') and cells[-1].strip()]
-        if has_labels or (is_unusual and len(whole_rows) == len(row.lines) > 2):
+        are_rows = len(whole_rows) == len(split[row.line])
+        is_prose = any(cell.startswith(" ") for cells in whole_rows for cell in cells[1:])  # which spaces its commas
+        has_inch_mark = re.search(rf'\d"[{delimiter}]', row.lines[-1])
+        n_known = max(sum((n, cells[n].strip()) in known for cells in rowlike[row.line]) for n in range(width))
+        # A rare label may stand nowhere but here.
+        has_labels = n_known == len(rowlike[row.line]) or (are_rows and not is_prose and 2 * n_known > len(whole_rows))
+        if has_labels or (are_rows and ((is_unusual and len(whole_rows) > 2) or (has_inch_mark and not is_prose))):
             raise BadFile(
                 f"line {row.line}: a quote opens here and closes on line {row.line + len(row.lines) - 1}, which would "
                 f'make one row of {len(row.lines)}. Put each of those two texts in quotes, and write "" for the quote '
                 "inside it. Or if it is one text, save the file as JSON Lines"
             )
-        # Two lines are too few to be sure. Prose has a space after its commas, and a label would have shown above.
-        is_prose = any(cell.startswith(" ") for cells in whole_rows for cell in cells[1:])
-        is_labelled = (width - 1, row.cells[-1].strip()) in known
-        if len(whole_rows) == len(row.lines) and width > 1 and not is_prose and not is_labelled:
+        is_labelled = (width - 1, row.cells[-1].strip()) in known and len(whole_rows) == 2  # and the first line is not
+        if are_rows and width > 1 and (has_inch_mark or not (is_prose or is_labelled)):  # too little to be sure
             doubtful.append(f"line {row.line}")
     notes += counted(doubtful, "with a quoted line break that may hide another row")
 
