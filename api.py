@@ -12,8 +12,12 @@ from pathlib import Path
 
 import torch
 
-from app.commands.answering import LoadedRun, Reply, as_example, load_run, reply_to
+from app.commands.answering import LoadedRun, Reply, as_example, reply_to
 from app.commands.flags import as_words, path, program
+from app.commands.opening import load_run
+from app.commands.report import report
+from app.store.code import ADDITIONS, SCRIPTS, code_digest
+from app.store.method import load_method, spelt
 from app.store.results import Results
 from app.tasks.builtin import CORPORA, SAMPLE_FOLDER, DataFolder, find_data
 from app.tasks.names import parse_task
@@ -21,22 +25,55 @@ from app.tasks.own_files import OwnFiles
 from app.tasks.own_task import OwnTask
 from data import Example, Task
 from plumbing.errors import BadArgument, UserError
+from plumbing.files import text_digest
+from plumbing.probe import pick_device
 from plumbing.process import explained
 from train import main as train_main
 
-__all__ = ["LoadedRun", "Reply", "UserError", "answer", "learn", "load_run", "load_task"]
+__all__ = [
+    "LoadedRun",
+    "Reply",
+    "UserError",
+    "answer",
+    "learn",
+    "load_run",
+    "load_task",
+    "method_digest",
+    "pick_device",
+    "print_report",
+]
 Input = str | tuple[str, str] | Mapping[str, object]
+
+
+def without_help(words: list[str], function: str, script: str) -> list[str]:
+    if any(word in ("-h", "--h", "--he", "--hel", "--help") for word in words):  # on which argparse would exit
+        raise BadArgument(
+            f"{function} has no help of its own. Its keywords are the flags in `{program(script)} --help`"
+        )
+    return words
 
 
 @torch.inference_mode(False)  # which also undoes a caller's torch.no_grad()
 def learn(folder: str | Path, *tasks: str | Path, **flags: object) -> dict[str, dict[str, float]]:
     """`python train.py --out FOLDER --tasks TASKS`, with `batch_size=8` for `--batch-size 8`. Returns the scores."""
     words = as_words(out=folder, tasks=tasks, **flags)
-    if any(word in ("-h", "--h", "--he", "--hel", "--help") for word in words):  # on which argparse would exit
-        raise BadArgument(f"learn has no help of its own. Its keywords are the flags in `{program('train')} --help`")
-    train_main(words)
+    train_main(without_help(words, "learn", "train"))
     results = Results.read(path(str(folder)) / "results.json", None)
     return {task: score.percents for task, score in results.named.scores.items()}
+
+
+@explained()
+def print_report(*runs: str | Path, **flags: object) -> None:
+    """`python report.py RUNS`, with its flags as keywords."""
+    report(without_help([*as_words(**flags), "--", *map(str, runs)], "print_report", "report"))
+
+
+@explained()
+def method_digest(method: str | Path) -> str:
+    """Checks what --method takes. The result changes with its settings, and with any edit of the code that it runs."""
+    found = load_method(str(method))
+    own = found.stamp.digest if found.stamp else ""
+    return text_digest(spelt(found.name, found.settings) + own + code_digest([*SCRIPTS, *ADDITIONS]))[:16]
 
 
 @explained()

@@ -233,7 +233,7 @@ def answer_log_probs(model: GPT2, learnt: Learnt, examples: Sequence[Example]) -
         with suppress(NoRoom):
             encoded[row] = form.encode(model, example)
     rows = sorted(encoded, key=lambda row: len(encoded[row].prompt))
-    with plugged_in(model, learnt.adapters):
+    with learnt.plugged_in(model, learnt.adapters):
         model.eval()
         parts = batches([encoded[row] for row in rows], model.device)
         losses = iter([x for batch, y in parts for x in F.cross_entropy(model(batch), y, reduction="none").tolist()])

@@ -15,6 +15,7 @@ import torch
 from app.commands.answering import LoadedRun
 from app.commands.flags import count
 from app.store.backbone import Backbone
+from app.store.method import built_in
 from app.store.run import Run
 from app.tasks.source import load
 from data import Encoded, encode_all, plan_epoch
@@ -66,7 +67,7 @@ def parser_for(name: str, description: str | None, steps: int, answers: int) -> 
 
 
 def read_run(folder: Path, data_dir: str | None, device: torch.device) -> LoadedRun:
-    run = Run(folder, "adapters", data_dir)
+    run = Run(folder, built_in("adapters"), data_dir)
     run.require()
     return LoadedRun(run, Backbone(run, None, device).model)
 

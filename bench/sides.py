@@ -11,8 +11,8 @@ from torch.nn.attention import sdpa_kernel
 
 from adapter import plugged_in, restore
 from app.store.file_format import load_tensors
+from app.store.learnt import weights_of
 from app.store.record import TaskRecord
-from app.store.weights import weights_of
 from data import Encoded, detokenize
 from evaluate import answer
 from gpt2 import load_gpt2

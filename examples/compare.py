@@ -1,203 +1,107 @@
-"""Run methods side by side on the few-shot stream, in memory: `python -m examples.compare train shared replay`.
+"""Run methods side by side on the few-shot stream: `python -m examples.compare train shared replay`.
 
-A METHOD is any file that has a `lifelong`: a name in examples/ or in the project's folder, or a path. Settings may
-follow a colon, as in ewc:STRENGTH=10,lr=1e-4. Each is one of the file's constants or a field of its recipe.
+It trains an ordinary run folder for each method, draw, order and seed, and prints their report. A METHOD is what
+--method of train.py takes: a name or a path, and perhaps settings after a colon, as in ewc:STRENGTH=10,lr=1e-4.
 """
 
 import argparse
-import ast
+import hashlib
 import json
 import math
 import random
-import runpy
+import re
+import shutil
 import sys
-from collections.abc import Iterable, Sequence
-from dataclasses import fields, replace
-from itertools import islice
+from collections.abc import Iterator, Sequence
+from contextlib import redirect_stdout
+from importlib import import_module
+from itertools import product
 from pathlib import Path
-from statistics import mean
+from tempfile import TemporaryDirectory
 from typing import Any
 
-import torch
-
-from api import UserError, load_task
-from data import Example, Task
-from evaluate import Learnt, predict
+from api import UserError, learn, method_digest, print_report
 from examples.fewshot import DRAWS, SETS, task_folder
-from gpt2 import GPT2, load_gpt2
-from route import predict_routed
-from speed import tune
-from train import FAST, Journal, fast_recipe
 
-HERE = Path(__file__).parent
 SAMPLE_TASKS = ("sst", "woz", "amazon")
-Stream = list[tuple[Task, Sequence[Example]]]  # each task, with the rows that it is scored on
-Result = dict[str, Any]  # as JSON
 
 
-class Method:
-    def __init__(self, word: str) -> None:
-        self.word = word
-        name, _, settings = word.rpartition(":") if "=" in word else (word, "", "")
-        paths = [path for path in (Path(name), HERE / f"{name}.py", HERE.parent / f"{name}.py") if path.is_file()]
-        self.lifelong: Any = runpy.run_path(str(paths[0])).get("lifelong") if paths else None
-        if not self.lifelong:
-            raise UserError(f"There is no file {name} that has a lifelong(). Put yours into {HERE}, or give its path.")
-        self.names = self.lifelong.__globals__
-        try:
-            self.settings = {each.arg or "": ast.literal_eval(each.value) for each in keywords(settings)}
-        except (SyntaxError, ValueError):
-            raise UserError(
-                f"{word} has settings that cannot be read. Write them as in ewc:STRENGTH=10,lr=1e-4."
-            ) from None
-        for key in self.settings.keys() - {field.name for field in fields(self.names.get("FAST", FAST))}:
-            if key not in self.names:
-                raise UserError(
-                    f"{key} is neither a constant in {paths[0]} nor a field of its recipe. Check its spelling."
-                )
-            self.names[key] = self.settings.pop(key)
-
-    def recipe(self, task: Task, steps: int | None) -> Any:
-        """The command's. A file that has a FAST of its own gets that one, with the same steps."""
-        usual = fast_recipe(task)
-        epochs = math.ceil(steps * usual.batch_size / len(task.examples)) if steps else usual.epochs
-        own = self.names.get("FAST", FAST)
-        schedule: dict[str, Any] = {"epochs": epochs, "batch_size": usual.batch_size}
-        return replace(usual if vars(own) == vars(FAST) else own, **schedule | self.settings)
+def orders_of(tasks: Sequence[str], n: int) -> list[list[str]]:
+    """The given one, and then others that are the same in every command."""
+    if n > math.factorial(len(set(tasks))):
+        raise UserError(f"{len(set(tasks))} task(s) do not have {n} orders. Give fewer --orders.")
+    orders, rng = [list(tasks)], random.Random(0)
+    while len(orders) < n:
+        if (order := rng.sample(tasks, len(tasks))) not in orders:
+            orders.append(order)
+    return orders
 
 
-class Telling(Journal):
-    def replay(self, examples: Iterable[Any]) -> Iterable[Any]:
-        """A model that has not learnt to write whole examples keeps none, and is then only fine-tuned."""
-        kept = list(examples)
-        print(f"replaying {len(kept)} example(s)")
-        return kept
+def planned_runs(flags: argparse.Namespace) -> Iterator[tuple[str, list[str], dict[str, Any]]]:
+    """Each run's name, and the tasks and flags of train.py for it."""
+    same = {key: vars(flags)[key] for key in ("sample", "split", "rows", "steps", "model", "data_dir")}
+    methods = {word: method_digest(word) for word in flags.methods if not word.endswith(".json")}
+    for (method, digest), draw in product(methods.items(), dict.fromkeys(flags.draws)):
+        stream = [*list(SETS)[draw:], *list(SETS)[:draw]]  # as in the benchmark, each draw has an order of its own
+        names = flags.tasks or (SAMPLE_TASKS if flags.sample else stream)
+        if draw and SETS.keys().isdisjoint(names):
+            raise UserError(f"Only {', '.join(SETS)} have several draws. Vary --seeds for other tasks.")
+        words = [str(task_folder(flags.data, draw, name, flags.data_dir)) if name in SETS else name for name in names]
+        for (order, tasks), seed in product(enumerate(orders_of(words, flags.orders)), dict.fromkeys(flags.seeds)):
+            # Other flags or an edit of the code make another experiment, which must not find this one's folder.
+            mark = hashlib.sha256(repr((digest, tasks, same)).encode()).hexdigest()[:6]
+            short = re.sub(r"[^\w.]+", "-", re.split(r"[/\\]", method)[-1].replace(".py", "")).strip(".-")[:60]
+            own = {"method": method, "seed": seed, "draw": None if SETS.keys().isdisjoint(names) else draw}
+            yield f"{short}-draw{draw}-order{order}-seed{seed}-{mark}", tasks, same | own
 
 
-def keywords(settings: str) -> list[ast.keyword]:
-    call = ast.parse(f"f({settings})", mode="eval").body
-    if not isinstance(call, ast.Call) or call.args:
-        raise ValueError(settings)
-    return call.keywords
+def items_in(paths: Sequence[Path]) -> list[Any]:
+    """What --save writes: the results of each run, and the items of each saved file."""
+    contents = [json.loads(path.read_bytes()) for path in paths if path.exists()]
+    return [item for content in contents for item in (content if isinstance(content, list) else [content])]
 
 
-def sample_task(name: str, split: str) -> Task:
-    """Put as the benchmark's tasks are: with labels, and without a question that would give the task away."""
-    examples = [Example(e.context, "", e.answers) for e in load_task(name, split, sample=True).examples]
-    return Task(f"sample-{name}", examples, tuple(sorted({example.answers[0] for example in examples})))
-
-
-def read_stream(flags: argparse.Namespace) -> Stream:
-    stream: Stream = []
-    for name in flags.tasks or (SAMPLE_TASKS if flags.sample else SETS):
-        if flags.sample:
-            task, scored = (sample_task(name, split) for split in ("train", flags.split))
-        else:
-            place = task_folder(flags.data, flags.draw, name) if name in SETS else name
-            task, scored = (load_task(place, split) for split in ("train", flags.split))
-        rows = list(scored.examples)
-        stream.append((task, random.Random(0).sample(rows, flags.rows) if flags.rows < len(rows) else rows))
-    if len({task.name for task, _ in stream}) < len(stream):
-        raise UserError("--tasks names a task twice. Name each once, or tell them apart with NAME=FILE.")
-    return stream
-
-
-def answer_unnamed(model: GPT2, learnt: list[Learnt], stream: Stream, with_router: bool) -> Iterable[str]:
-    """Without the router, all labels so far compete."""
-    if with_router:
-        return predict_routed(model, learnt, [task for task, _ in stream], [row for _, rows in stream for row in rows])
-    labels = tuple(dict.fromkeys(label for each in learnt for label in each.form.labels))
-    limit = max(each.form.answer_limit for each in learnt)
-    answers = []
-    for each, (_, rows) in zip(learnt, stream, strict=True):
-        form = replace(each.form, labels=labels if each.form.labels else (), answer_limit=limit)
-        answers += predict(model, replace(each, form=form), rows)
-    return answers
-
-
-def percents(stream: Stream, answers: Iterable[str]) -> dict[str, float]:
-    texts = iter(answers)
-    marks = {
-        task.name: [text in row.answers for row, text in zip(rows, islice(texts, len(rows)), strict=True)]
-        for task, rows in stream
-    }
-    return {task: round(100 * mean(right), 4) for task, right in marks.items()}
-
-
-def run(method: Method, stream: Stream, flags: argparse.Namespace) -> Result:
-    model = tune(load_gpt2(flags.model, torch.device("cuda" if torch.cuda.is_available() else "cpu")))
-    learnt: list[Learnt] = []
-    stages: dict[int, dict[str, float]] = {}  # by the number of tasks
-    tasks = [(task, method.recipe(task, flags.steps)) for task, _ in stream]
-    for new in method.lifelong(model, tasks, flags.seed, journal=Telling()):
-        learnt.append(new)
-        with_router = len({id(each.adapters) for each in learnt}) > 1  # tasks that have adapters of their own need it
-        # That shows only at the second task. The first is then scored again, so that all stages measure the same.
-        for n in (1, 2) if with_router and len(learnt) == 2 else (len(learnt),):
-            stages[n] = percents(stream[:n], answer_unnamed(model, learnt[:n], stream[:n], with_router))
-            scores = ", ".join(f"{task} {x:.1f}" for task, x in stages[n].items())
-            print(f"{method.word}{' with the router' * with_router}, after {learnt[n - 1].name}: {scores}")
-    named = [text for each, (_, rows) in zip(learnt, stream, strict=True) for text in predict(model, each, rows)]
-    added = {weight for each in learnt if each.adapters for weight in each.adapters.parameters()}
-    return {
-        "method": method.word,
-        "scored on": {key: vars(flags)[key] for key in ("draw", "split", "sample")},
-        "rows": {task.name: len(rows) for task, rows in stream},
-        "stages": list(stages.values()),
-        "named": percents(stream, named),
-        "parameters": sum(weight.numel() for weight in added),
-    }
-
-
-def over_all_rows(result: Result, by_task: dict[str, float]) -> float:
-    return sum(by_task[task] * result["rows"][task] for task in by_task) / sum(map(result["rows"].get, by_task))
-
-
-def table(results: Sequence[Result]) -> str:
-    """Forgetting is the earlier tasks' mean fall from their best score to their final one."""
-    tasks = list(results[0]["rows"])
-    lines = [["Method", *tasks, "All rows", "Forgetting", "Task named", "Parameters added"], ["---"] * (len(tasks) + 5)]
-    for result in results:
-        *before, final = result["stages"]
-        falls = [max(stage.get(task, 0) for stage in before) - final[task] for task in list(final)[:-1]]
-        figures = [*map(final.get, tasks), over_all_rows(result, final), mean(falls or [0])]
-        figures.append(over_all_rows(result, result["named"]))
-        lines.append([result["method"], *(f"{figure:.1f}" for figure in figures), f"{result['parameters']:,}"])
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
-
-
-def draw(results: Sequence[Result], path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure((7, 3.6), layout="constrained")
-    panel = figure.subplots()
-    for result, marker in zip(results, "osD^vPX*" * len(results), strict=False):
-        scores = [over_all_rows(result, stage) for stage in result["stages"]]
-        panel.plot(scores, marker=marker, label=result["method"])
-    panel.set_xticks(range(len(results[0]["rows"])), [f"+ {task}" for task in results[0]["rows"]])
-    panel.set(ylabel="percent right so far, with no task named", ylim=(0, 100))
-    figure.legend(loc="outside right upper", frameon=False)
-    figure.savefig(path, dpi=110)
-
-
-def compare(flags: argparse.Namespace) -> None:
-    results = [each for word in flags.methods if word.endswith(".json") for each in json.loads(Path(word).read_bytes())]
-    methods = [Method(word) for word in flags.methods if not word.endswith(".json")]  # all before any training
-    stream = read_stream(flags) if methods else []
-    rows = [{task.name: len(rows) for task, rows in stream}] * bool(methods) + [result["rows"] for result in results]
-    how = [{key: vars(flags)[key] for key in ("draw", "split", "sample")}] * bool(methods)
-    how += [result["scored on"] for result in results]
-    if any(each != rows[0] for each in rows) or any(each != how[0] for each in how):
-        raise UserError("These results are not all of the same rows. Compare runs with the same flags for the data.")
+def check_outputs(flags: argparse.Namespace, results: Sequence[Path]) -> None:
     if flags.save and flags.save.exists():
-        raise UserError(f"--save would replace {flags.save}. Name another file, or delete it.")
-    for method in methods:
-        results.append(run(method, stream, flags))
-        if flags.save:
-            flags.save.write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
-    print(f"\nPercent right after the last task, with no task named unless it says so:\n\n{table(results)}")
+        try:  # what this very command saved before it was stopped, it will save again
+            is_ours = bool(saved := items_in([flags.save])) and all(map(items_in(results).__contains__, saved))
+        except ValueError:
+            is_ours = False
+        if not is_ours:
+            raise UserError(f"--save would replace {flags.save}. Name another file, or delete it.")
+    for path in filter(None, [flags.save, flags.plot]):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        TemporaryDirectory(dir=path.parent).cleanup()  # which shows that it can be written
     if flags.plot:
-        draw(results, flags.plot)
+        import_module("matplotlib")
+
+
+def save(path: Path, results: Sequence[Path]) -> None:
+    partial = path.with_name(f".{path.name}.partial")  # so that a stop leaves no half of a file
+    partial.write_text("[\n" + ",\n".join(map(json.dumps, items_in(results))) + "\n]\n", encoding="utf-8")
+    partial.replace(path)
+
+
+def compare(flags: argparse.Namespace, out: Path) -> None:
+    runs = {name: (tasks, keywords) for name, tasks, keywords in planned_runs(flags)}  # all before any training
+    done = [Path(word) for word in flags.methods if word.endswith(".json")]
+    if done and runs:
+        with redirect_stdout(sys.stderr):
+            print_report(*done, brief=True)
+    check_outputs(flags, [*done, *(out / name / "results.json" for name in runs)])
+    for number, (name, (tasks, keywords)) in enumerate(runs.items(), start=1):
+        with redirect_stdout(sys.stderr):
+            print(f"\nRun {number} of {len(runs)}: {name}")
+            learn(out / name, *tasks, **keywords)
+        done.append(out / name / "results.json")
+        if not flags.out:
+            done[-1] = done[-1].replace(out / f"{name}.json")
+            shutil.rmtree(out / name)
+        if flags.save:
+            save(flags.save, done)
+    if flags.save:
+        save(flags.save, done)
+    print_report(*done, brief=True, plot=flags.plot)
 
 
 def count(text: str) -> int:
@@ -209,25 +113,35 @@ def count(text: str) -> int:
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m examples.compare", description=__doc__)
     add = parser.add_argument
+    draws: dict[str, Any] = {"type": int, "choices": range(len(DRAWS)), "dest": "draws", "default": [0]}
     add("methods", nargs="+", metavar="METHOD", help="files with a lifelong(), or results that --save has written")
-    add("--draw", type=int, choices=range(len(DRAWS)), default=0, help="of the examples (default: 0)")
     add("--tasks", nargs="+", metavar="TASK", help=f"in their order, also your own (default: {' '.join(SETS)})")
     add("--sample", action="store_true", help="use the small bundled data (default: the benchmark's)")
+    add("--draws", nargs="+", **draws, help="of the benchmark's examples (default: 0)")
+    add("--draw", nargs=1, **draws, help="just one of them")
+    add("--seeds", nargs="+", type=int, default=[0], metavar="S", help="(default: 0)")
+    add("--seed", nargs=1, type=int, dest="seeds", metavar="S", help="just one of them")
+    add("--orders", type=count, default=1, metavar="N", help="of the tasks; the first is the given one (default: 1)")
     add("--split", choices=("dev", "test"), default="test", help="dev is the valid files (default: test)")
-    add("--rows", type=count, default=sys.maxsize, metavar="N", help="to score of each task (default: all)")
-    add("--steps", type=count, metavar="N", help="about so many for each task (default: 160, or 50 with --sample)")
-    add("--seed", type=int, default=0, metavar="S", help="(default: 0)")
+    add("--rows", type=count, metavar="N", help="to score of each task (default: all)")
+    add("--steps", type=count, metavar="N", help="for each task (default: the adapters' own, or 50 with --sample)")
     add("--model", default="gpt2", help="the backbone (default: gpt2)")
     add("--data", type=Path, default="fewshot", metavar="DIR", help="where the stream is, or goes (default: fewshot)")
+    add("--data-dir", metavar="DIR", help="where the published data sets are (default: as for train.py)")
+    add("--out", type=Path, metavar="DIR", help="keep the run folders there, to resume or ask (default: drop them)")
     add("--save", type=Path, metavar="FILE", help="keep the results, as JSON (default: only print them)")
     add("--plot", type=Path, metavar="FILE", help="draw them; needs matplotlib (default: no picture)")
     flags = parser.parse_args(argv)
     flags.steps = flags.steps or (50 if flags.sample else None)
     try:
-        compare(flags)
+        with TemporaryDirectory() as scratch:
+            compare(flags, flags.out.expanduser() if flags.out else Path(scratch))
     except (UserError, OSError, ModuleNotFoundError, json.JSONDecodeError) as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)
+    except KeyboardInterrupt:
+        print("\nStopped." + " The same command carries on from here." * bool(flags.out), file=sys.stderr)
+        sys.exit(130)
 
 
 if __name__ == "__main__":

@@ -1,19 +1,22 @@
-"""EWC on all of GPT-2, with no adapters (Kirkpatrick et al. 2017). It solves the guide's last exercise.
+"""EWC on all of GPT-2, with no adapters. It differs from its paper as ewc.py does, and its strength is not tuned.
 
-Paste it under lamol.py's own lifelong(). The run folder then stores each task's memory, twice the model's size.
+It solves the guide's last exercise. The run folder stores each task's memory, which is twice the model's size.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 
-from torch import Tensor
+import torch
 
-from data import Encoded, Task, encode_all, form_of
+from data import Task, encode_all, form_of
 from evaluate import Learnt
+from examples.ewc import to_remember, with_springs
 from gpt2 import GPT2
+from lamol import FAST as FAST  # whose rate suits the whole model
 from train import Journal, Recipe, fit
-from train import backward as answer_backward  # lamol.py has a backward of its own
 
-STRENGTH = 100.0
+STRENGTH = 0.1
+N_ROWS = 64
 
 
 def lifelong(
@@ -23,27 +26,13 @@ def lifelong(
     earlier: Sequence[Learnt] = (),
     journal: Journal = Journal(),
 ) -> Iterator[Learnt]:
-    weights = dict(model.requires_grad_(True).named_parameters())
-
-    def with_springs(model: GPT2, examples: Sequence[Encoded], dropout: float) -> tuple[Tensor, int]:
-        for old in earlier:
-            for name, weight in weights.items():
-                moved = weight - old.memory[f"value {name}"]
-                (STRENGTH / 2 * (old.memory[f"need {name}"] * moved**2).sum()).backward()
-        return answer_backward(model, examples, dropout)
-
+    model.requires_grad_(True)
     for task, recipe in tasks:
+        torch.manual_seed(seed)
         form = form_of(model, task, recipe.question_first)
         examples = encode_all(model, form, task.examples)
         journal.begin(task.name, form)
-        fit(model, examples, recipe, seed, journal, with_springs)
-        memory = {f"value {name}": weight.detach().clone() for name, weight in weights.items()}
-        for example in (some := examples[:64]):  # the Fisher information's diagonal: a gradient's mean square
-            answer_backward(model, [example])
-            for name, weight in weights.items():
-                assert weight.grad is not None
-                memory[f"need {name}"] = memory.get(f"need {name}", 0) + weight.grad**2 / len(some)
-            model.zero_grad()
-        learnt = Learnt(task.name, form, None, memory)
+        fit(model, examples, recipe, seed, journal, partial(with_springs, model, earlier, STRENGTH))
+        learnt: Learnt = Learnt(task.name, form, None, to_remember(model, model, examples, N_ROWS))
         yield learnt
         earlier = [*earlier, learnt]

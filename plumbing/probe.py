@@ -7,7 +7,8 @@ from plumbing.console import warn
 from plumbing.errors import UserError
 
 
-def pick_device(name: str | None) -> torch.device:
+def pick_device(name: str | None = None) -> torch.device:
+    """The one that is named, or else a GPU that works, or else the CPU."""
     wanted = name or ("cuda" if torch.cuda.is_available() else "cpu")
     try:  # a card counts as available even if this build of torch has no kernels for it
         device = torch.device(wanted)

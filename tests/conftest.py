@@ -1,4 +1,4 @@
-import inspect
+import hashlib
 import json
 import os
 import shutil
@@ -14,8 +14,10 @@ from helpers import CPU, ROOT, main_of, write_tiny_model
 import lamol
 import speed
 import train
-from app.store.code_check import CodeCheck
+from app.store import run as run_folder
+from app.store.code import SCRIPTS
 from app.tasks.builtin import SAMPLE_FOLDER, DataFolder
+from examples import fewshot
 from gpt2 import load_gpt2
 from plumbing import download, hub
 
@@ -46,21 +48,15 @@ def sealed_off(monkeypatch, tmp_path):
     torch.manual_seed(0)
 
 
-CHECKED = {}
+@pytest.fixture
+def edit(monkeypatch):
+    """Change the digests of the code, as an edit of its files would. A test then patches in what the edit does."""
 
+    def change(patch=monkeypatch, script="train"):
+        written = run_folder.code_digest
+        patch.setattr(run_folder, "code_digest", lambda names=SCRIPTS: written(names) + "e" * (script in names))
 
-@pytest.fixture(autouse=True)
-def unedited_code_is_checked_once(request, monkeypatch):
-    """Every command runs its code on a narrow twin of the model. A test that patches nothing can reuse that."""
-
-    def of_twin(check, compute, n_groups, *args):
-        key = repr((check.model.config, compute, args))
-        CHECKED[key] = CHECKED.get(key) or written(check, compute, n_groups, *args)
-        return CHECKED[key]
-
-    written = CodeCheck.of_twin
-    if "monkeypatch" not in inspect.signature(request.function).parameters and "edit" not in request.node.nodeid:
-        monkeypatch.setattr(CodeCheck, "of_twin", of_twin)
+    return change
 
 
 @pytest.fixture(scope="session")
@@ -228,3 +224,19 @@ def serve():
 
 server = pytest.fixture(serve, name="server")
 other_server = pytest.fixture(serve, name="other_server")
+
+
+@pytest.fixture
+def stream_publisher(server, monkeypatch, tmp_path):
+    """Publishes a stream of the benchmark's shape, in which each set has its own two labels and its own signs."""
+    for (task, folder), signs in zip(fewshot.SETS.items(), ("ab", "cd", "ef", "gh"), strict=True):
+        for draw in fewshot.DRAWS:
+            for split, numbers in {"train": range(4), "valid": [5], "test": range(6, 6 + len(task))}.items():
+                lines = [f'"{sign * 9}" {n}\t{sign}\n' for sign in signs for n in numbers]
+                server.files[f"/{folder}/{draw}/{split}.txt"] = "".join(lines).encode()
+    sums = [f"{hashlib.sha256(raw).hexdigest()}  {name[1:]}\n" for name, raw in server.files.items()]
+    (tmp_path / "sums").write_text("".join(sums), encoding="utf-8")
+    monkeypatch.setattr(fewshot, "CHECKSUMS", tmp_path / "sums")
+    monkeypatch.setattr(fewshot, "ADDRESS", f"{server.url}/")
+    monkeypatch.chdir(tmp_path)
+    return server

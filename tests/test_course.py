@@ -60,6 +60,11 @@ def test_the_notebook_runs_and_draws_three_pictures(tiny_folder, monkeypatch):
     assert names["weights"].sum(1).tolist() == pytest.approx([1] * len(names["tokens"]), abs=1e-4)
 
 
+def test_the_notebook_and_the_examples_leave_the_choice_of_a_device_to_pick_device():
+    texts = [CODE, *(path.read_text(encoding="utf-8") for path in ROOT.glob("examples/*.py"))]
+    assert "device = pick_device()" in CODE and not [text for text in texts if "cuda" in text]
+
+
 def test_the_notebook_is_stored_without_outputs_and_imports_only_public_names():
     assert not any(cell.get("outputs") or cell.get("execution_count") for cell in CELLS)
     public = (ROOT / "docs/asking.md").read_text(encoding="utf-8").split("## What is public")[1]

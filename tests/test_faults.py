@@ -135,7 +135,7 @@ def exhaust_cuda():
 @pytest.mark.parametrize(
     "exhaust", [pytest.param(exhaust_cpu, marks=raises_in_torch), lambda: bytes(2**62), exhaust_cuda]
 )
-@pytest.mark.parametrize("function", ["train.backward", "plumbing.tensors.raw_bytes", "app.store.weights.restore"])
+@pytest.mark.parametrize("function", ["train.backward", "plumbing.tensors.raw_bytes", "app.store.learnt.restore"])
 def test_too_little_memory_is_never_blamed_on_a_file(teach, refused, monkeypatch, function, exhaust):
     before = stored_bytes(run := teach("sst"))
     strike(monkeypatch, function, run, "adapters/*", exhaust)
@@ -187,7 +187,7 @@ DAMAGE = {
     "is cut off": lambda path: path.write_bytes(path.read_bytes()[:-1]),
     "has been damaged": lambda path: path.write_bytes(path.read_bytes()[:-4] + b"\1\2\3\4"),
     "is cut off, or is not a safetensors file": lambda path: torch.save(Trap(path.parent / "sprung"), path),
-    "has format 2": later_format,
+    "has format 3": later_format,
 }
 
 

@@ -75,4 +75,10 @@ def test_the_command_and_the_import_work_beside_a_users_own_data_py(site, teach,
     assert not (site / "lifelong_gpt/examples").exists()
     assert stored_bytes(tmp_path / "installed") == stored_bytes(teach("sst"))
     imports = "from lifelong_gpt import answer, load_run, lamol; from lifelong_gpt.train import lifelong"
+    method = (ROOT / "examples/lora.py").read_text(encoding="utf-8")
+    (tmp_path / "mine.py").write_text(
+        re.sub(r"from (data|evaluate|gpt2|train) ", r"from lifelong_gpt.\1 ", method), "utf-8"
+    )
+    python("-m", "lifelong_gpt", "train", "--tasks", "sst", "--sample", "--out", "mine", "--method", "mine.py", *quick)
+    assert python("-m", "lifelong_gpt", "ask", "mine", "--method", "mine.py", "--context", "Dull.", "--device", "cpu")
     assert python("-c", f"{imports}; print(answer(load_run('run'), ['Dull.'])[0].task)") == "sst\n"

@@ -13,7 +13,8 @@ import lamol
 import train
 from adapter import Adapters, plugged_in
 from app.store import checkpoint
-from app.store.weights import AdapterFiles, weights_of
+from app.store.learnt import weights_of
+from app.store.weights import AdapterFiles
 from data import encode_all, form_of, stable_hash
 from evaluate import Learnt
 from examples import ewc_whole

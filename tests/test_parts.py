@@ -88,7 +88,7 @@ def test_fine_tuning_is_no_longer_kept_to_the_right_labels(study, teach, signs, 
     assert results(tuned)["routed"]["scores"]["signs-1"]["em"] == 0 < results(tuned)["scores"]["signs-1"]["em"]
     capsys.readouterr()
     report_main([str(ours), str(tuned), "--plots", str(tmp_path / "plots")])
-    both, stages = capsys.readouterr().out.split("### ")[-2:]
+    both, stages = capsys.readouterr().out.split("### ")[-4:-2]
     assert "| Mean, task named | Adapters alone, task named | Mean, no task named | Router alone |" in both
     assert "| 100.00 | 100.00 |" in stages.splitlines()[4] and "| 100.00 | 50.00 |" in stages.splitlines()[5]
 

@@ -93,7 +93,7 @@ def test_a_damaged_data_set_gives_rows_or_a_refusal(tmp_path, task):
 
 def test_a_damaged_file_of_tensors_is_refused_or_gives_just_what_was_saved(tmp_path):
     path, tensors = tmp_path / "file", {"a": torch.randn(2, 3), "b": torch.randn(4)}
-    card = with_checksum(tensor_digest(tensors), {"task": "sst"})
+    card = with_checksum(tensor_digest(tensors), {"task": "sst"}, "adapters")
     save_tensors(path, "adapter", tensors, card, private=False)
     for raw in mutants(path.read_bytes(), 600):
         path.write_bytes(raw)

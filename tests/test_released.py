@@ -9,7 +9,7 @@ import tarfile
 from dataclasses import fields
 
 import pytest
-from forked import output_of
+from forked import Python, output_of
 from helpers import ROOT, main_of, results, stored_bytes, write_tickets
 
 import adapter
@@ -21,10 +21,10 @@ import gpt2
 import lamol
 import report
 import train
-from app.store.weights import weights_of
+from app.store.learnt import weights_of
 from plumbing.tensors import read_tensors, tensor_digest
 
-RELEASE = "1a3ea845475ec74074bc8dd6fc0fd2922be9c8ec"
+RELEASE = "05113bc5a3d3648452a633c59dec2f1bcf602bb0"
 CALLS = {  # each may gain optional parameters at its end
     api.learn: "folder, *tasks, **flags",
     api.load_task: "name_or_file, split='train', sample=False",
@@ -35,7 +35,10 @@ CALLS = {  # each may gain optional parameters at its end
     data.Example: "context, question, answers",
     data.Task: "name, examples, labels=()",
     evaluate.predict: "model, learnt, examples, top_k=1, seed=0",
-    train.lifelong: "model, tasks, seed=0",
+    data.form_of: "model, task, question_first=False",
+    data.encode_all: "model, form, examples",
+    train.backward: "model, examples, dropout=0.0",
+    train.lifelong: "model, tasks, seed=0, earlier=()",
     lamol.lifelong: "model, tasks, seed=0",
     adapter.Adapters: "model, widths, normalize, up_std=0.0",
     adapter.Adapters.freeze_lowest: "self, share",
@@ -98,6 +101,8 @@ def test_both_methods_and_recipes_give_the_releases_weights_and_predictions(rele
     def outcome(run):
         digests = {p.name: tensor_digest(weights_of(read_tensors(p)[0])) for p in run.rglob("*.safetensors")}
         texts = {name: raw for name, raw in stored_bytes(run).items() if name.endswith(".jsonl")}
+        if results(run)["method"] != "adapters":  # which had no probes
+            texts = {name: raw for name, raw in texts.items() if "+probe" not in name}
         curves = {path.name: path.read_bytes() for path in run.glob("curves/*")}
         kept = ("tasks", "scores", "stages", "scoring", "settings", "trained_on", "replay", "hardware", "routed")
         return digests | texts | curves | {key: results(run).get(key) for key in kept}
@@ -111,7 +116,7 @@ def test_both_methods_and_recipes_give_the_releases_weights_and_predictions(rele
     commands += [[script, "--tasks", both, "--parts", 2, "--epochs", 1] for script in ("train", "lamol")]
     commands += [["train", "--tasks", "woz", "--sample", "--limit", 8]]  # small data
     commands = [[*map(str, command), "--model", str(tiny_folder), "--device", "cpu"] for command in commands]
-    program = "from app.commands import lamol, train\n" + "".join(
+    program = "import lamol, train\n" + "".join(
         f"{script}.main({[*flags, '--out', str(tmp_path / f'old{n}')]})\n"
         for n, (script, *flags) in enumerate(commands)
     )
@@ -129,3 +134,19 @@ def test_the_releases_guide_script_learns_the_same_within_rounding(release, tiny
     old, new = (output_of("-c", program, cwd=tree).split("\n") for tree in (release, ROOT))
     assert new[:2] == old[:2]
     assert list(map(float, new[2].split())) == pytest.approx(list(map(float, old[2].split())), abs=1e-3)
+
+
+def test_the_releases_lora_still_takes_the_place_of_adapter_py(release, quick, tmp_path):
+    copy = shutil.copytree(ROOT, tmp_path / "copy", ignore=shutil.ignore_patterns(".*", "tests", "runs", "docs"))
+    shutil.copyfile(release / "examples/lora.py", copy / "adapter.py")
+    command = ["train.py", "--tasks", "sst", "woz", "--sample", "--out", "run", *quick]
+    assert "sst is retained" in output_of(*command, cwd=copy)
+    tensors = read_tensors(copy / "run/adapters/sst.safetensors")[0]
+    assert tensors["c_attn.1.up.weight"].any() and not tensors["c_attn.0.up.weight"].any()
+
+
+def test_the_release_opens_a_run_of_its_own_method_and_says_what_to_do_about_any_other(release, teach):
+    words = ["--task", "sst", "--context", "Dull.", "--device", "cpu"]
+    runs = [teach("sst", "--method", method, out=method) for method in ("train", "shared", "lora")]
+    ours, *others = [Python("ask.py", run, *words, cwd=release).finish() for run in runs]
+    assert ours[0] == 0 and all(status == 2 and "has format 2" in errors for status, _, errors in others)

@@ -140,7 +140,7 @@ def test_a_stream_of_a_users_own_leads_with_its_stages_and_keeps_its_names_in_ev
     report_main([str(run), "--format", "latex"])
     latex = capsys.readouterr().out
     assert r"Run & After & \_a\_ & b-{}-c \\" in latex and r"Increase \% \\" in latex
-    assert r"\emph{Total, the paper's} &" in latex and latex.count(r"\begin{") == latex.count(r"\end{") == 10
+    assert r"\emph{Total, the paper's} &" in latex and latex.count(r"\begin{") == latex.count(r"\end{") == 12
 
 
 def test_in_csv_a_negative_number_stays_one_and_a_formula_does_not():
@@ -182,3 +182,57 @@ def test_what_is_no_finished_run_is_refused_by_name(teach, tables, refused, tmp_
     assert "run.json" in refused(tables, run / "run.json")
     assert "no score for sst" in refused(tables, edited(run, path, lambda record: record["scores"].clear()))
     assert str(path) in refused(tables, edited(run, path, lambda record: record["settings"].clear()))
+
+
+def test_a_run_without_a_digest_of_its_code_is_not_pooled_with_one_that_has(teach, tables, tmp_path):
+    def older(seed):
+        return edited(teach("sst", "--seed", seed, out=f"{seed}"), tmp_path / f"{seed}.json", forget_code)
+
+    def forget_code(record):
+        del record["code"], record["added_code"]
+
+    assert [row["Runs"] for row in tables(teach("sst"), older(1), older(2))[3][:2]] == ["1", "2"]
+
+
+def test_the_table_of_methods_on_figures_worked_by_hand(teach, tables, tmp_path):
+    def with_figures(seed, more):
+        def change(record):
+            for history, stages in ((record, [[80], [70, 50 + more]]), (record["routed"], [[80], [20, 40 + more]])):
+                for stage, scores in zip(history["stages"], stages, strict=True):
+                    stage["scores"] = {task: {"em": x} for task, x in zip(["sst", "amazon"], scores, strict=False)}
+                history["scores"] = history["stages"][-1]["scores"]
+            record["times"] = {task: {"train_seconds": 10 + more, "other_seconds": 1} for task in record["tasks"]}
+            for settings in record["settings"].values():
+                settings["seed"] = seed
+
+        return edited(run, tmp_path / f"{seed}.json", change)
+
+    run = teach("sst amazon", "--method", "shared")
+    *_, [by_task], [row] = tables(with_figures(0, 0), with_figures(1, 20)).values()
+    assert list(by_task.values())[1:3] == ["20.0 ± 0.0", "50.0 ± 14.1"]
+    assert dict(list(row.items())[1:]) == {
+        "Runs": "2",
+        "Over": "2 seeds",
+        "No task named": "35.0 ± 7.1",
+        "Task named": "65.0 ± 7.1",
+        "Adapters alone, task named": "",
+        "sst when learnt": "80.0 ± 0.0",
+        "amazon when learnt": "60.0 ± 14.1",
+        "Forgetting, no task named": "60.0 ± 0.0",
+        "Forgetting, task named": "10.0 ± 0.0",
+        "Steps a task": "6",
+        "Training seconds": "42 ± 28",
+        "Bytes kept": f"{4 * 2 * 714:,}",
+    }
+
+
+def test_draws_are_pooled_only_if_they_are_marked_and_differ_in_nothing_else(teach, tables, tmp_path):
+    def draw(number, *flags, padding=""):
+        path = write_tickets(tmp_path / "tickets.csv", first=100 * number)
+        path.write_text(path.read_text(encoding="utf-8").replace(" ", f" {padding}"), encoding="utf-8")
+        return teach(str(path), *flags, out=f"{number}{len(flags)}")
+
+    marked = [draw(0, "--draw", 0), draw(1, "--draw", 1, padding="x" * 200)]
+    assert len({results(run)["settings"]["tickets"]["lr"] for run in marked}) == 2  # which their texts have decided
+    *_, rows = tables(*marked, draw(2, "--draw", 2, "--lr", 0.001), draw(3), draw(4)).values()
+    assert [row["Over"] for row in rows] == ["2 draws", "", "", ""]

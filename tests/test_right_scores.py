@@ -12,6 +12,8 @@ import evaluate
 import lamol
 import report
 import train
+from app.reporting.compare import score_matrix
+from app.store.results import finished_results
 from app.store.run import Run
 from plumbing.files import read_json_lines
 
@@ -192,3 +194,34 @@ def test_a_kill_just_after_a_redo_is_stored_does_not_train_it_twice(teach, monke
     if is_scored_between:
         rescore(run)
     assert stored_bytes(teach(*command)) == stored_bytes(teach(*command, out="unbroken"))
+
+
+def test_with_no_task_named_a_row_that_another_task_was_taught_is_left_out(teach, capsys):
+    write("x.csv", "AB")
+    write("x-test.csv", "AB", range(6, 9))
+    write("y.csv", "AB", range(8, 14))
+    write("y-test.csv", "AB", [20])
+    stored = rescore(teach("x=x.csv,x-test.csv y=y.csv,y-test.csv", *WHOLE), "--route")
+    assert [history["scoring"]["x"]["examples"] for history in (stored, stored["routed"])] == [6, 4]
+    assert (
+        stored["routed"]["scoring"]["x"]["left_out"] == 2 and "2 test inputs were left out" in capsys.readouterr().out
+    )
+
+
+def test_shared_weights_are_scored_at_every_stage_without_the_rows_that_a_later_task_teaches(teach, capsys):
+    write("x.csv", "AB")
+    write("x-test.csv", "AB", range(6, 9))
+    write("y.csv", "AB", range(8, 14))
+    write("y-test.csv", "AB", [20])
+    run = teach("x=x.csv,x-test.csv y=y.csv,y-test.csv", *WHOLE, "--method", "shared")
+    assert [history["scoring"]["x"]["examples"] for history in (results(run), results(run)["routed"])] == [4, 4]
+    assert len(score_matrix(finished_results(run))) == 2
+
+
+def test_tasks_that_are_too_alike_are_scored_by_the_routers_best_choice(teach, capsys):
+    write("x.csv", "AB", range(40))
+    run = teach("x=x.csv y=x.csv", *WHOLE)
+    assert results(run)["alike"] and api.answer(api.load_run(run, device="cpu"), ["AAA"])[0].prediction is None
+    capsys.readouterr()
+    assert [scores["em"] for scores in rescore(run, "--route")["routed"]["scores"].values()] == [100, 100]
+    assert "x and y are too alike" in capsys.readouterr().out

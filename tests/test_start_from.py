@@ -8,7 +8,7 @@ from helpers import on_call, results, stored_bytes, write_tickets
 
 import api
 import train
-from app.store.weights import weights_of
+from app.store.learnt import weights_of
 from plumbing.tensors import read_tensors, tensor_digest
 
 

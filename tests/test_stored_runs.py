@@ -21,9 +21,9 @@ import train
 from app.commands.evaluate import main as evaluate_main
 from app.commands.report import main as report_main
 from app.reporting.compare import score_matrix
+from app.store.learnt import weights_of
 from app.store.record import OlderForm
 from app.store.results import finished_results
-from app.store.weights import weights_of
 from app.tasks.builtin import CORPORA
 from plumbing.download import cache_home
 from plumbing.files import read_json_lines

@@ -186,10 +186,9 @@ def test_changed_answers_are_noticed_and_the_task_is_scored_afresh(teach, capsys
     assert stage["retained"]["sst"]["same_answers"] < 12 and statuses(stage)["sst"] == "measured"
 
 
-def test_a_backbone_that_thawed_is_noticed(teach, monkeypatch, tmp_path):
+def test_a_backbone_that_thawed_is_noticed(teach, refused, monkeypatch, tmp_path):
     monkeypatch.setattr("app.store.backbone.load_gpt2", lambda *args: load_gpt2(*args).requires_grad_(True))
-    with pytest.raises(RuntimeError, match="changed the backbone"):
-        teach("sst")
+    assert "changed the backbone" in refused(teach, "sst")
     assert not list(tmp_path.glob("run/adapters/*"))
 
 
@@ -278,9 +277,10 @@ def test_a_damaged_adapter_is_refused_until_it_is_redone(teach, refused, damage)
 
 def test_a_later_format_or_a_broken_record_is_refused(teach, refused, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(file_format, "FORMAT", 2)
+        patch.setattr(file_format, "format_of", lambda _: 3)
+        patch.setattr(file_format, "FORMAT", 3)
         later = teach("sst", out="later")
-    assert "has format 2" in refused(rescore, later)
+    assert "has format 3" in refused(rescore, later)
     run = teach("sst")
     (run / "results.json").write_text("{", encoding="utf-8")
     assert "results.json, line 1" in refused(rescore, run)
@@ -308,9 +308,10 @@ def test_a_task_that_was_never_scored_and_has_no_data_is_an_error(teach, refused
     assert results(teach("woz"))["tasks"] == ["sst", "mine", "woz"]  # but it does not stop the stream
 
 
-def test_an_adapter_that_no_longer_fits_the_code_keeps_its_score_and_names_the_cure(teach, refused, monkeypatch):
+def test_an_adapter_that_no_longer_fits_the_code_keeps_its_score_and_names_the_cure(teach, refused, edit, monkeypatch):
     before, original = results(run := teach("sst")), Adapter.__init__
     monkeypatch.setattr(Adapter, "__init__", lambda self, c, width, *rest: original(self, c, width + 1, *rest))
+    edit()
     assert "--redo sst" in refused(teach, "woz") and results(run) == before
     assert "does not fit adapter.py. Train it with --redo sst" in refused(rescore, run, "--split", "dev")
 
@@ -331,7 +332,6 @@ def test_a_task_is_asked_the_way_it_was_taught(teach, model, monkeypatch, recipe
     rescore(teach("sst", "--recipe", recipe))
     question = tokenize(model, "Is this review negative or positive?")
     place = slice(len(question)) if question_first else slice(-len(question) - 1, -1)
-    asked = [prompt for prompt in asked if set(question) <= set(prompt) and len(prompt) < 500]  # not the code's check
     assert taught and len(asked) >= 2 * 12
     assert all(prompt[place] == question for prompt in [*(example.prompt for example in taught), *asked])
 
@@ -362,7 +362,7 @@ def test_scoring_20_tasks_takes_one_backbone_and_one_set_of_adapters_at_a_time(t
         most.append(len(in_memory))
         return adapters
 
-    monkeypatch.setattr("app.store.weights.restore", counting_restore)
+    monkeypatch.setattr("app.store.learnt.restore", counting_restore)
     rescore(run, "--data-dir", data_dir)
     assert len(results(run)["scores"]) == 20
     assert len(backbones) == 1 and max(most) <= 2  # one goes as the next comes

@@ -12,8 +12,9 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
-from app.commands.answering import Reply, as_example, load_run, reply_to
+from app.commands.answering import Reply, as_example, reply_to
 from app.commands.flags import ask_flags
+from app.commands.opening import load_run
 from app.reporting.markup import spreadsheet_cell
 from app.store.run import Run
 from app.tasks.columns import Columns, account, read_entries
@@ -181,7 +182,7 @@ def answer_file(replier: Replier, path: Path, columns: Columns, out: Path | None
 def main(argv: Sequence[str] | None = None) -> None:
     with command():
         options = ask_flags(argv)  # see `python ask.py --help`
-        loaded = load_run(options.run, options.model, options.device)
+        loaded = load_run(options.run, options.model, options.device, options.method)
         loaded.run.require(*filter(None, [options.task]))
 
         def reply(inputs: Sequence[tuple[str, str]]) -> list[Reply]:

@@ -100,7 +100,7 @@ def check_parts(run: Run, data: dict[str, Data]) -> None:
         is_sibling = place.part and task not in data and task.rpartition("-")[0] in new
         record = run.records.get(task) if is_sibling else None
         if record and (shared := sorted(new[task.rpartition("-")[0]].intersection(record.form.labels))):
-            cure = "" if run.is_baseline else f", or delete {run.weights.path(task)}, or redo all the parts"
+            cure = "" if run.shares_weights else f", or delete {run.weights.path(task)}, or redo all the parts"
             raise UserError(
                 f"{task} has learnt {listed(shared)}, which another part would now have too. "
                 f"Give --out another folder{cure}."

@@ -8,16 +8,17 @@ from app.commands.answering import LoadedRun
 from app.commands.summary import Notes
 from app.store.run import Run
 from app.store.texts import read_probe
-from data import Example
 from plumbing.console import warn
 from route import Router
 
 TOO_ALIKE = 0.5  # the share of one task's inputs that go to the other, plus that the other way. Guessing gives 1
 
 
-def sent_to(router: Router, probes: dict[str, list[Example]]) -> dict[str, list[str]]:
-    tasks = iter(router([example for probe in probes.values() for example in probe]))
-    return {task: [next(tasks).task for _ in probe] for task, probe in probes.items()}
+def probes_sent_to(run: Run, router: Router, tasks: list[str], context_only: bool = False) -> dict[str, list[str]]:
+    probes = {task: read_probe(run.folder, task).examples for task in tasks}
+    asked = [replace(e, question="") if context_only else e for probe in probes.values() for e in probe]
+    nearest = iter(router(asked))
+    return {task: [next(nearest).task for _ in probe] for task, probe in probes.items()}
 
 
 def are_parts_of_one(run: Run, one: str, other: str) -> bool:
@@ -40,19 +41,20 @@ def check_routing(loaded: LoadedRun, notes: Notes, is_new: bool) -> None:
     """Ask every task's probe with no task named. If the last task `is_new`, say what it has changed."""
     run = loaded.run
     tasks = loaded.run.results.tasks
-    if run.is_baseline or len(tasks) < 2:
+    if not run.has_router or len(tasks) < 2:
         return
-    probes = {task: read_probe(run.folder, task)[0] for task in tasks}
     router = loaded.make_router(tasks)
-    now = sent_to(router, probes)
-    before = sent_to(loaded.make_router(tasks[:-1]), {task: probes[task] for task in tasks[:-1]}) if is_new else {}
+    now = probes_sent_to(run, router, tasks)
+    for task, sent in now.items():
+        run.results.entries[task].routed_home = sent.count(task)
+    before = probes_sent_to(run, loaded.make_router(tasks[:-1]), tasks[:-1]) if is_new else {}
     for task, earlier in before.items():
         if moved := [new for old, new in zip(earlier, now[task], strict=True) if old == task != new]:
             where = " or ".join(sorted(set(moved)))
             change = f"with no task named, {len(moved)} of {len(earlier)} examples asked are now nearer to {where}"
             print(f"  {task}: {notes.add(task, change)}")
-    bare = {task: [replace(example, question="") for example in probe] for task, probe in probes.items()}
-    alike = {"question_and_context": too_alike(run, now), "context": too_alike(run, sent_to(router, bare))}
+    bare = probes_sent_to(run, router, tasks, context_only=True)
+    alike = {"question_and_context": too_alike(run, now), "context": too_alike(run, bare)}
     run.results.alike = loaded.alike = {view: pairs for view, pairs in alike.items() if pairs}
     for pair in alike["context"]:
         is_settled = pair not in alike["question_and_context"] and any(run.records[t].needs_question for t in pair)

@@ -22,7 +22,8 @@ class Notes:
     remarks: dict[str, list[str]] = field(default_factory=dict)  # by task, what else a reader of its score has to know
 
     def add(self, task: str, remark: str) -> str:
-        self.remarks.setdefault(task, []).append(remark)
+        if remark not in self.remarks.setdefault(task, []):
+            self.remarks[task].append(remark)
         return remark
 
 
@@ -107,6 +108,8 @@ def print_ending(run: Run, notes: Notes) -> None:
     if not run.results.tasks:  # an edited lifelong() has yielded none
         return
     last = run.results.tasks[-1]
-    given = ["--context", "TEXT"] + ["--question", "TEXT"] * run.records[last].needs_question
+    stamp = run.method.stamp
+    code = ["--method", run.method.path] if stamp and stamp.hooks and not stamp.is_example else []
+    given = ["--context", "TEXT"] + ["--question", "TEXT"] * run.records[last].needs_question + code
     print(printable(f"Next, ask it: {command_line('ask', run.folder, '--task', last, *given)}"))
-    print(printable(f"Or score every task afresh: {command_line('evaluate', run.folder)}"))
+    print(printable(f"Or score every task afresh: {command_line('evaluate', run.folder, *code)}"))

@@ -88,6 +88,8 @@ def seconds(run: Results, per_epoch: bool) -> float | None:
     for entry in run.entries.values():
         if (training := entry.times.train_seconds) is None:
             return None
+        if per_epoch and entry.settings.recipe.steps:
+            return None
         total += training / entry.settings.recipe.epochs if per_epoch else training + (entry.times.replay_seconds or 0)
     return total
 
@@ -95,7 +97,8 @@ def seconds(run: Results, per_epoch: bool) -> float | None:
 def time_table(groups: dict[str, Group]) -> Iterator[list[str]]:
     yield ["Run", "Epochs", "Seconds in all", "Seconds for an epoch of every task", "Hardware"]
     for name, group in groups.items():
-        epochs = " / ".join(str(entry.settings.recipe.epochs) for entry in group[0].entries.values())
+        recipes = [entry.settings.recipe for entry in group[0].entries.values()]
+        epochs = " / ".join(f"{recipe.steps} steps" if recipe.steps else str(recipe.epochs) for recipe in recipes)
         machines = {entry.hardware for run in group for entry in run.entries.values() if entry.hardware}
         hardware = sorted({f"{m.name}, {m.workers} x {m.threads} threads, {m.precision}" for m in machines})
         times = [spread([seconds(run, per_epoch) for run in group], digits=0) for per_epoch in (False, True)]
@@ -138,7 +141,7 @@ def alone_row(name: str, group: Group, columns: list[str]) -> list[str]:
 
 
 def has_router(group: Group) -> bool:
-    """Whether it has helped to choose labels, which a baseline has to do without."""
+    """Whether it has helped to choose labels, which shared weights have to do without."""
     return any(score.adapters_alone is not None for run in group for score in run.named.scores.values())
 
 
@@ -217,7 +220,9 @@ def size_of(run: Results, task: str) -> tuple[str, Size]:
 
 def parameter_table(groups: dict[str, Group]) -> Iterator[list[str]]:
     yield ["Part", "Adapters", "LAMOL", "Increase", "Increase %"]
-    sizes = dict.fromkeys(size_of(group[0], task) for group in groups.values() for task in group[0].tasks)
+    runs = [group[0] for group in groups.values() if group[0].method == "adapters"]
+    found = (size_of(run, task) for run in runs for task in run.tasks)
+    sizes = dict.fromkeys((name, replace(size, kept_bytes=None, steps=None)) for name, size in found)
     sources = [(name, size.n_layer, parts_of(size)) for name, size in sizes if size.added]
     for source, n_layer, rows in [*sources, (Emphasised("the paper's"), 12, PAPER_PARAMETERS)]:
         for part, (more, plain) in zip(("1 layer", f"{n_layer} layers", "Total"), rows, strict=True):

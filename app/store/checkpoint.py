@@ -9,7 +9,6 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from app.store.code_check import same_outputs
 from app.store.curves import Curve, curve_path
 from app.store.file_format import Json, build, load_tensors, save_tensors, with_checksum
 from app.store.record import Settings, Training, reading_in
@@ -39,8 +38,7 @@ def training_in(stored: Json) -> Training:
     """An input is a digest, or in older files a whole stamp. Those may have just one, and no list."""
     inputs = stored["trained_on"] if isinstance(stored["trained_on"], list) else [stored["trained_on"]]
     digests = tuple(each if isinstance(each, str) else each["sha256"] for each in inputs)
-    typed = {"settings": Settings.read(stored["settings"]), "inputs": digests, "outputs": stored.get("design")}
-    typed["reading"] = reading_in(stored)
+    typed = {"settings": Settings.read(stored["settings"]), "inputs": digests, "reading": reading_in(stored)}
     return build(Training, stored | typed)
 
 
@@ -52,7 +50,8 @@ def stopped_training(run_folder: Path, task: str, redo: bool) -> Training | None
 
 
 class Checkpoint:
-    def __init__(self, run_folder: Path, task: str, training: Training, redo: bool, private: bool) -> None:
+    def __init__(self, run_folder: Path, task: str, method: str, training: Training, redo: bool, private: bool) -> None:
+        self.method = method
         self.path = checkpoint_path(run_folder, task)
         self.task = task
         self.training = training
@@ -60,6 +59,9 @@ class Checkpoint:
         self.private = private
         self.curve = Curve(curve_path(run_folder, task))
         self.seconds = 0.0  # spent on training, in this process and in those before it
+        self.resumed_seconds = 0.0  # in those before it
+        self.n_fits = 0  # a method may call fit() several times for one task
+        self.n_steps = 0  # in all of those
         self.last_step = torch.tensor(torch.nan), 0  # its loss, and the tokens that it computed
         self.resumable = self.path.exists() and self.fits()
 
@@ -69,8 +71,6 @@ class Checkpoint:
             stored = read_checkpoint(self.path)[1]
             if changed := training_in(stored).differences(self.training):
                 raise self.refusal(changed)
-            if not same_outputs(stored.get("design"), self.training.outputs):
-                raise self.refusal("code that computed something else than it does now")
         except UserError:
             if not self.redo:
                 raise
@@ -88,6 +88,8 @@ class Checkpoint:
         if not self.resumable:
             return 0
         tensors, stored = read_checkpoint(self.path)
+        if stored.get("fit", 1) != self.n_fits:  # the calls before the one that was stopped are simply repeated
+            return 0
         buffers = {name.removeprefix(BUFFER): tensors.pop(name) for name in list(tensors) if name.startswith(BUFFER)}
         shapes = {name: tensor.shape for name, tensor in tensors.items() if name.endswith(".weight")}
         if shapes != {f"{index}.weight": weight.shape for index, weight in enumerate(weights(optimizer))}:
@@ -105,6 +107,7 @@ class Checkpoint:
         for name, buffer in list(model.named_buffers()):
             owner, _, attribute = name.rpartition(".")
             setattr(model.get_submodule(owner), attribute, buffers.get(name, buffer).to(buffer.device))
+        self.resumed_seconds = stored["seconds"] - self.seconds
         self.seconds = stored["seconds"]
         self.curve.rows = stored.get("curve", [])  # so that a kill leaves no gap
         say(f"{self.task}: resuming after step {stored['step']}")
@@ -121,6 +124,8 @@ class Checkpoint:
 
     def steps(self, model: nn.Module, optimizer: torch.optim.Optimizer, n_steps: int) -> Iterator[int]:
         """range(n_steps), but from where the last process stopped. Saves now and then, and before a signal acts."""
+        self.n_fits += 1
+        self.n_steps += n_steps
         first = self.resume(model, optimizer)
         progress = Progress("  step", n_steps, "tokens")
         saved = time.monotonic()
@@ -157,9 +162,8 @@ class Checkpoint:
         self.show_curve()
         what: Json = asdict(self.training) | {"settings": self.training.settings.stored()}
         what["trained_on"] = what.pop("inputs")
-        what["design"] = what.pop("outputs")
+        what["fit"] = self.n_fits
         progress = {"step": step, "seconds": self.seconds, "redo": self.redo, "curve": self.curve.numbers()}
         tensors |= {BUFFER + name: buffer for name, buffer in model.named_buffers()}
-        save_tensors(
-            self.path, "checkpoint", tensors, with_checksum(tensor_digest(tensors), what | progress), self.private
-        )
+        stored = with_checksum(tensor_digest(tensors), what | progress, self.method)
+        save_tensors(self.path, "checkpoint", tensors, stored, self.private)

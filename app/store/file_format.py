@@ -9,10 +9,11 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from plumbing.errors import BadFile, UserError
-from plumbing.files import read_json, text_digest
+from plumbing.files import text_digest
 from plumbing.tensors import read_tensors, tensor_digest, write_tensors
 
-FORMAT = 1
+FORMAT = 2  # the highest that this code reads
+BUILT_IN = ("adapters", "lamol", "finetune", "multitask")  # the methods of train.py and lamol.py
 Json = dict[str, Any]  # as it stands in a file. It gets its type before it leaves app/store
 Value = TypeVar("Value")
 REMAKE = "Move it away and it will be made anew: the weights do not depend on it."
@@ -28,6 +29,11 @@ def without_none(stored: Json) -> Json:
     return {key: value for key, value in stored.items() if value is not None}
 
 
+def format_of(method: str) -> int:
+    """Releases that know only the built-in methods can still read the files of those."""
+    return 1 if method in BUILT_IN else FORMAT
+
+
 def check_format(path: Path, stored: Any) -> None:
     if not isinstance(stored, dict) or not isinstance(stored.get("format"), int):
         raise BadFile(f"{path} was not written by this program")
@@ -35,20 +41,20 @@ def check_format(path: Path, stored: Any) -> None:
         raise UserError(f"{path} has format {stored['format']}, and this code reads {FORMAT}. Update the code.")
 
 
-def check_method(folder: Path, stored: str, wanted: str | None) -> None:
+def check_method(place: Path, stored: str, wanted: str | None) -> None:
     if wanted and stored != wanted:
-        raise UserError(f"{folder} is a run of the method {stored}. Name another folder.")
+        raise UserError(f"{place} is from a run of the method {stored}. Name that method, or another folder.")
 
 
-def read_typed(path: Path, method: str | None, parse: Callable[[Json], Value]) -> Value:
-    """One of a run's JSON files. People edit those, so nothing in it is sure."""
-    check_format(path, stored := read_json(path))
+def read_typed(path: Path, stored: Any, method: str | None, parse: Callable[[Json], Value]) -> Value:
+    """The content of one of a run's JSON files. People edit those, so nothing in it is sure."""
+    check_format(path, stored)
     check_method(path.parent, stored.get("method", method), method)
     try:
         return parse(stored)
     except KeyError as error:
         raise BadFile(f"{path} lacks an entry {error}") from None
-    except (TypeError, ValueError, AttributeError):
+    except (TypeError, ValueError, AttributeError, SyntaxError):
         raise BadFile(f"{path} has an entry of the wrong kind") from None
 
 
@@ -56,8 +62,8 @@ def checksum(digest_of_tensors: str, stored: Json) -> str:
     return text_digest(digest_of_tensors + json.dumps(stored | {"sha256": ""}, sort_keys=True))
 
 
-def with_checksum(digest_of_tensors: str, stored: Json) -> Json:
-    stored = stored | {"format": FORMAT}
+def with_checksum(digest_of_tensors: str, stored: Json, method: str) -> Json:
+    stored = stored | {"format": format_of(method)}
     return stored | {"sha256": checksum(digest_of_tensors, stored)}
 
 

@@ -6,11 +6,11 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from app.store.file_format import FORMAT, REMAKE, Json, build, read_typed, without_none
+from app.store.file_format import REMAKE, Json, build, format_of, read_typed, without_none
 from app.tasks.columns import Columns
 from app.tasks.names import Files
 from plumbing.errors import UserError, with_advice
-from plumbing.files import write_json
+from plumbing.files import read_json, write_json
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Manifest:
     was_in: str | None = None  # the folder that the run was in, when these paths were written
 
     @staticmethod
-    def read(path: Path, method: str) -> "Manifest":
+    def read(path: Path, method: str | None) -> "Manifest":
         def parse(stored: Json) -> Manifest:
             def own_place(task: str, entry: Any) -> TaskFiles:
                 if not is_task_files(entry):
@@ -58,7 +58,7 @@ class Manifest:
             data = stored["data"]
             return Manifest(
                 path,
-                method,
+                stored["method"],
                 os.fspath(stored["model"]),
                 {task: entry for task, entry in data.items() if isinstance(entry, str)},
                 {task: own_place(task, entry) for task, entry in data.items() if not isinstance(entry, str)},
@@ -71,7 +71,11 @@ class Manifest:
             )
 
         with with_advice(REMAKE):
-            return read_typed(path, method, parse) if path.exists() else Manifest(path, method)
+            return (
+                read_typed(path, read_json(path), method, parse)
+                if path.exists()
+                else Manifest(path, method or "adapters")
+            )
 
     def beside_the_run(self, place: str) -> str:
         """If the run was copied or moved: whatever now lies in the same place, seen from it. It may be anything."""
@@ -93,4 +97,5 @@ class Manifest:
         where: Json = {"folder": os.path.abspath(self.path.parent), "model": self.model, "data": self.folders | own}
         progress: Json = {"command": self.command, "trained": self.trained, "replay_seconds": self.replay_seconds}
         progress["storing"] = self.storing
-        write_json(self.path, {"format": FORMAT, "method": self.method} | where | {"pending": pending} | progress)
+        what: Json = {"format": format_of(self.method), "method": self.method}
+        write_json(self.path, what | where | {"pending": pending} | progress)

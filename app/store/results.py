@@ -2,15 +2,18 @@
 
 from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
+from typing import Any
 
-from app.store.file_format import FORMAT, Json, build, read_typed, without_none
+from app.store.file_format import Json, build, format_of, read_typed, without_none
 from app.store.hardware import Hardware
 from app.store.record import ReplayCount, Settings, Size, TaskRecord
 from app.tasks.source import DataStamp
-from plumbing.errors import BadFile, UserError, with_advice
-from plumbing.files import write_json
+from plumbing.errors import UserError, with_advice
+from plumbing.files import read_json, write_json
 
 MEASURED, CARRIED_OVER = "measured", "carried over"
+ADDED_LATER = ("design", "size", "code", "added_code", "rescored_by", "routed_home")  # left out where they are empty
+NAME_A_RUN = "Name a run folder, or the results.json of one."
 Percents = dict[str, float]  # by metric, the main one first
 
 
@@ -35,6 +38,7 @@ class Score:
     untaught: int | None = None  # with no task named: those whose label no part was taught, which count as wrong
     majority: float | None = None  # the em of always the commonest label
     status: str | None = None  # MEASURED or CARRIED_OVER, where the task is named
+    code: str | None = None  # the digests of the code that scored it, if those are not the ones in the task's record
 
     @property
     def metric(self) -> str:
@@ -141,42 +145,44 @@ class ScoreHistory:
 class Times:
     train_seconds: float | None = None  # None if it was trained elsewhere, and copied in
     replay_seconds: float | None = None
+    other_seconds: float | None = None  # the rest of learning it, such as Fisher information or the router's statistics
     score_seconds: float | None = None
 
 
 @dataclass
 class Entry:
-    """One task. All but the last two repeat its record, so that a report needs no weights."""
+    """One task. Up to `times` it repeats its record, so that a report needs no weights."""
 
     settings: Settings
     trained_on: DataStamp
     sha256: str
     replay: ReplayCount | None
-    outputs: tuple[float, ...] | None
     size: Size | None
     code: str | None
+    added_code: str | None
     times: Times = field(default_factory=Times)
     hardware: Hardware | None = None
+    design: list[float] | None = None  # in older files: some numbers that their code computed
+    rescored_by: str | None = None  # the digests of edited code whose scores have replaced the task's own
+    routed_home: int | None = None  # of its probe's rows, with no task named
 
     @staticmethod
     def read(stored: Json, task: str) -> "Entry":
-        optional = ("replay", "design", "size", "code", "hardware")
-        replay, outputs, size, code, hardware = (stored.get(key, {}).get(task) for key in optional)
+        optional = {key: stored.get(key, {}).get(task) for key in ("replay", "hardware", *ADDED_LATER)}
+        kinds = {"replay": ReplayCount, "size": Size, "hardware": Hardware}
+        typed = {key: optional[key] and build(kind, optional[key]) for key, kind in kinds.items()}
         return Entry(
-            Settings.read(stored["settings"][task]),
-            build(DataStamp, stored["trained_on"][task]),
-            stored["sha256"][task],
-            replay and build(ReplayCount, replay),
-            outputs and tuple(outputs),
-            size and build(Size, size),
-            code,
-            build(Times, stored["times"][task]),
-            hardware and build(Hardware, hardware),
+            settings=Settings.read(stored["settings"][task]),
+            trained_on=build(DataStamp, stored["trained_on"][task]),
+            sha256=stored["sha256"][task],
+            times=build(Times, stored["times"][task]),
+            **optional | typed,
         )
 
     def stored(self) -> Json:
         times = without_none(asdict(self.times))
-        return asdict(self) | {"settings": self.settings.stored(), "times": times, "design": self.outputs}
+        size = self.size and without_none(asdict(self.size))
+        return asdict(self) | {"settings": self.settings.stored(), "times": times, "size": size}
 
 
 @dataclass
@@ -188,30 +194,33 @@ class Results:
     named: ScoreHistory = field(default_factory=ScoreHistory)
     routed: ScoreHistory = field(default_factory=ScoreHistory)
     alike: dict[str, list[list[str]]] = field(default_factory=dict)  # by view: pairs that the router mixes up
+    called: str | None = None  # the method's name in --method. Each stage is then also scored with no task named
     on_disk: Json | None = None
 
     @staticmethod
     def read(path: Path, method: str | None) -> "Results":
+        return Results.parse(path, read_json(path), method)
+
+    @staticmethod
+    def parse(path: Path, content: Any, method: str | None = None) -> "Results":
         def parse(stored: Json) -> Results:
             entries = {task: Entry.read(stored, task) for task in stored["tasks"]}
             routed = ScoreHistory.read(stored["routed"]) if "routed" in stored else ScoreHistory()
             alike = {view: [[one, other] for one, other in pairs] for view, pairs in stored.get("alike", {}).items()}
-            return Results(
-                path, stored["method"], stored["backbone"], entries, ScoreHistory.read(stored), routed, alike
-            )
+            named, called = ScoreHistory.read(stored), stored.get("called")
+            return Results(path, stored["method"], stored["backbone"], entries, named, routed, alike, called)
 
-        return read_typed(path, method, parse)
+        return read_typed(path, content, method, parse)
 
     def save(self) -> None:
         """The file grows with the square of the tasks, so it is written once a stage, and only if it has changed."""
         entries = {task: entry.stored() for task, entry in self.entries.items()}
-        stored: Json = {"format": FORMAT, "method": self.method, "backbone": self.backbone, "tasks": self.tasks}
-        stored |= self.named.stored()
+        stored: Json = {"format": format_of(self.method), "method": self.method, "backbone": self.backbone}
+        stored |= {"tasks": self.tasks} | self.named.stored()
         for key in ("settings", "trained_on", "replay", "sha256", "times", "hardware"):
             stored[key] = without_none({task: entry[key] for task, entry in entries.items()})
-        added_later = ("design", "size", "code")
-        later = {key: without_none({task: each[key] for task, each in entries.items()}) for key in added_later}
-        stored |= {key: table for key, table in (later | {"alike": self.alike}).items() if table}
+        later = {key: without_none({task: each[key] for task, each in entries.items()}) for key in ADDED_LATER}
+        stored |= {key: table for key, table in (later | {"alike": self.alike, "called": self.called}).items() if table}
         stored |= {"routed": self.routed.stored()} if self.routed != ScoreHistory() else {}
         if stored != self.on_disk:
             write_json(self.path, stored)
@@ -235,6 +244,8 @@ class Results:
         for stage in self.named.stages:
             stage.scores.pop(task, None)
             (stage.retained or {}).pop(task, None)
+        for entry in self.entries.values():
+            entry.routed_home = None
         self.alike = {view: [pair for pair in pairs if task not in pair] for view, pairs in self.alike.items()}
         # Every task is a candidate for every input, so no routed score outlives a change.
         self.routed = ScoreHistory(stages=[stage for stage in self.routed.stages if task not in stage.scores])
@@ -276,14 +287,22 @@ class Results:
             self.routed.stages = [*earlier, Stage(self.tasks[-1], self.routed.snapshot())]
 
 
-def finished_results(place: Path) -> Results:
-    """The results in a run folder or a file, in which every task must have a score."""
-    path = place / "results.json" if place.is_dir() else place
-    with with_advice("Name a run folder, or the results.json of one."):
-        if not path.is_file():
-            raise BadFile(f"There is no {path}")
-        results = Results.read(path, None)
+def check_finished(results: Results) -> Results:
     unscored = [task for task in results.tasks if task not in results.named.scores]
     if unscored or not results.tasks:
-        raise UserError(f"{path} has no score for {', '.join(unscored) or 'any task'}. Let its command finish first.")
+        lacking = ", ".join(unscored) or "any task"
+        raise UserError(f"{results.path} has no score for {lacking}. Let its command finish first.")
     return results
+
+
+def results_path(place: Path) -> Path:
+    path = place / "results.json" if place.is_dir() else place
+    if not path.is_file():
+        raise UserError(f"There is no {path}. {NAME_A_RUN}")
+    return path
+
+
+def finished_results(place: Path) -> Results:
+    """The results in a run folder or a file, in which every task must have a score."""
+    with with_advice(NAME_A_RUN):
+        return check_finished(Results.read(results_path(place), None))

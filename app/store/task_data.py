@@ -2,10 +2,11 @@
 
 import math
 import os
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from app.store.manifest import Manifest, TaskFiles
 from app.store.record import TaskRecord
@@ -18,6 +19,13 @@ from app.tasks.splits import input_key, subset
 from data import Example
 from plumbing.console import warn
 from plumbing.errors import CannotScore, UserError, with_advice
+
+
+class Unnamed(NamedTuple):
+    examples: list[Example]
+    data: DataStamp
+    n_untaught: int
+    n_seen: int  # which were left out
 
 
 class TaskData:
@@ -34,6 +42,7 @@ class TaskData:
         self.data_dir = data_dir
         self.how_to_retrain = how_to_retrain
         self.share_weights = share_weights
+        self.to_come: dict[str, Collection[str]] = {}  # by a task that the command is yet to learn: its taught_to()
         self.built_in: dict[tuple[Path, str], list[Example]] = {}  # so that a command parses each file once
         self.parsed: ParsedFiles = {}
         self.files: dict[str, OwnFiles] = {}  # by how they are read
@@ -77,17 +86,22 @@ class TaskData:
 
     def taught_to(self, task: str) -> Collection[str]:
         """The input_key() of each example in a task's own training."""
+        if task in self.to_come:
+            return self.to_come[task]
         if (taught := self.records[task].taught) is not None:
             return taught
         with suppress(CannotScore):
             return {input_key(example) for example in self.examples(task, "train", may_download=False)[0]}
         return ()
 
+    def others(self, task: str, among: Iterable[str]) -> list[str]:
+        """The tasks that may have taught one of its inputs. Among the built-in ones, no two share any."""
+        return [other for other in among if other != task and not {task, other} <= CORPORA.keys()]
+
     def taught_elsewhere(self, task: str) -> set[str]:
-        """The same, of all else that its weights have seen. Among the built-in tasks, no two share an input."""
-        others = [other for other in self.records if other != task and not {task, other} <= CORPORA.keys()]
-        taught = [self.taught_to(other) for other in others] if self.share_weights else []
-        return set(self.records[task].inherited or ()).union(*taught)
+        """The same, of all else that its weights have seen. Or are about to, so that all stages score the same rows."""
+        others = self.others(task, {*self.records, *self.to_come}) if self.share_weights else []
+        return set(self.records[task].inherited or ()).union(*map(self.taught_to, others))
 
     def examples(self, task: str, split: str, may_download: bool = True) -> tuple[list[Example], DataStamp]:
         """A finished task is scored on the kind and amount of data that it was trained with."""
@@ -102,7 +116,7 @@ class TaskData:
 
     def load(self, source: Source, task: str, split: str) -> tuple[list[Example], DataStamp]:
         taught = () if split == "train" else self.taught_elsewhere(task)
-        return load(source, task, split, self.records[task].settings.limit, taught)
+        return load(source, task, split, self.records[task].settings.most_rows(split), taught)
 
     def n_left_out(self, task: str, split: str) -> int:
         """The examples that are never scored, since the weights were taught them."""
@@ -111,14 +125,26 @@ class TaskData:
         n_elsewhere = sum(input_key(example) in taught for example in source.read(task, split)) if taught else 0
         return source.n_left_out(split) + n_elsewhere
 
-    def unnamed_examples(self, task: str, split: str) -> tuple[list[Example], DataStamp, int]:
-        """To score with no task named. A part also gets some of the rows whose label is in no part, and their count."""
-        examples, data = self.examples(task, split)
+    def unseen(self, task: str, examples: list[Example], context_only: bool) -> list[Example]:
+        """With no task named, an input can go to any task, and the router has seen what each was taught."""
+        for other in self.others(task, {*self.records, *self.to_come}):
+            taught = set(self.taught_to(other))
+            supplied = (self.records[other].form.question or "") if other in self.records else ""
+            forms = [(e, replace(e, question=supplied) if context_only or not e.question else e) for e in examples]
+            examples = [example for example, put in forms if taught.isdisjoint(map(input_key, (example, put)))]
+        if not examples:
+            raise CannotScore(f"All scored inputs of {task} are taught in another task. Give it rows of its own.")
+        return examples
+
+    def unnamed_examples(self, task: str, split: str, context_only: bool = False) -> Unnamed:
+        """To score with no task named. A part also gets some of the rows whose label is in no part."""
+        named, data = self.examples(task, split)
+        examples = self.unseen(task, named, context_only)
         source = self.source(task, self.records[task].settings.sample)
-        if not isinstance(source, OwnTask) or not (untaught := source.untaught_rows(split)):
-            return examples, data, 0
-        untaught = subset(untaught, math.ceil(len(untaught) * len(examples) / len(source.read(task, split))))
-        return examples + untaught, stamp(data.origin, examples + untaught), len(untaught)
+        untaught = source.untaught_rows(split) if isinstance(source, OwnTask) else []
+        untaught = subset(untaught, math.ceil(len(untaught) * len(named) / len(source.read(task, split))))
+        rows = examples + untaught
+        return Unnamed(rows, stamp(data.origin, rows), len(untaught), len(named) - len(examples))
 
     def known_splits(self, source: Source, task: str, score: Score | None) -> set[str]:
         """Those in which a source has just the rows that the task was taught, or last scored on."""

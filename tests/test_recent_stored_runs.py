@@ -1,4 +1,4 @@
-"""The runs in format1/1a3ea84, which that release wrote with the COMMANDS below. Never change those files.
+"""The runs in format1/1a3ea84 and 05113bc, which those releases wrote with the COMMANDS below. Never change them.
 
 A folder whose name says so was stopped four steps before the end of its second task. The toy backbone
 has learnt these tasks well enough for most scores to be far from 0.
@@ -16,7 +16,7 @@ import lamol
 import train
 from app.commands.evaluate import main as evaluate_main
 from app.commands.report import main as report_main
-from app.store.weights import weights_of
+from app.store.learnt import weights_of
 from plumbing.download import cache_home
 from plumbing.files import read_json_lines
 from plumbing.tensors import read_tensors
@@ -32,10 +32,10 @@ UNBROKEN = {"stopped": "finished", "parts-stopped": "parts", "lamol-stopped": "l
 COMMANDS |= {stopped: COMMANDS[finished] for stopped, finished in UNBROKEN.items()}
 
 
-@pytest.fixture(autouse=True)
-def in_a_copy(tmp_path, monkeypatch):
+@pytest.fixture(autouse=True, params=["1a3ea84", "05113bc"])
+def in_a_copy(request, tmp_path, monkeypatch):
     write_backbone(cache_home() / "models/toy/backbone")
-    monkeypatch.chdir(shutil.copytree(ROOT / "tests/format1/1a3ea84", tmp_path / "project"))
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/format1" / request.param, tmp_path / "project"))
 
 
 def again(name, words=None):
@@ -84,6 +84,7 @@ def test_a_stopped_one_ends_as_its_unbroken_one_did_and_takes_one_more_task(caps
     assert list(results(again(name, "--tasks woz --epochs 1"))["scores"])[1:] == [stopped, "woz"]
 
 
+@pytest.mark.parametrize("in_a_copy", ["1a3ea84"], indirect=True)
 def test_a_task_keeps_its_reading_of_its_file_until_it_is_redone():
     def answers():
         return {row["answers"][0] for row in read_json_lines(Path("finished/predictions/sums.jsonl"))}

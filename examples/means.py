@@ -1,0 +1,45 @@
+"""No training at all: each distinct answer is a class, and an input gets the one whose mean of features is nearest.
+
+This is the nearest class mean (Mensink et al. 2013) on a frozen model, as in Janson et al. 2022, "A Simple Baseline
+that Questions the Use of Pretrained-Models in Continual Learning". They take an image model's last layer. We take the
+router's features, which are GPT-2's mean states at three depths, and scale each to a length of 1.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from data import Example, Task, form_of
+from evaluate import Learnt
+from gpt2 import GPT2
+from route import mean_states
+from train import AdapterRecipe, Journal
+
+
+def features(model: GPT2, examples: Sequence[Example]) -> Tensor:  # (examples, F)
+    texts = [f"{example.context} {example.question}".rstrip() for example in examples]
+    return F.normalize(mean_states(model, texts, model.config.n_positions - 1), dim=2).flatten(1).to(model.device)
+
+
+def predict(model: GPT2, tasks: Sequence[Learnt], examples: Sequence[Example]) -> list[str]:
+    """`tasks` has the one that is named, or else all that the examples may belong to."""
+    answers, means = zip(*(pair for task in tasks for pair in task.memory.items()), strict=True)
+    distances = torch.cdist(features(model, examples).double(), torch.stack(means).double())  # (examples, classes)
+    return [answers[nearest] for nearest in distances.argmin(1).tolist()]
+
+
+def lifelong(
+    model: GPT2,
+    tasks: Iterable[tuple[Task, AdapterRecipe]],
+    seed: int = 0,
+    earlier: Sequence[Learnt] = (),
+    journal: Journal = Journal(),
+) -> Iterator[Learnt]:
+    for task, _ in tasks:
+        classes: dict[str, list[Tensor]] = {}
+        for example, row in zip(task.examples, features(model, task.examples), strict=True):
+            classes.setdefault(example.answers[0], []).append(row)
+        means = {answer: torch.stack(rows).mean(0) for answer, rows in classes.items()}
+        yield Learnt(task.name, form_of(model, task), None, means)

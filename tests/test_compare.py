@@ -1,0 +1,139 @@
+"""The command that compares methods: a loop over ordinary runs, and their report."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, on_call, results, stored_bytes
+
+import api
+import train
+from app.store import checkpoint
+from examples import compare
+from plumbing.files import read_json_lines
+
+SAVED = ROOT / "tests/format1/05113bc/saved-comparison.json"  # by that release. Never change it
+SMALL = ["--sample", "--tasks", "sst", "amazon", "--steps", 2, "--rows", 2]
+
+
+@pytest.fixture
+def table(tiny_folder, capsys, monkeypatch, tmp_path):
+    """By its name up to the first bracket, each row of both tables."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*words):
+        capsys.readouterr()
+        compare.main([*map(str, words), "--model", str(tiny_folder)])
+        out, run.said = capsys.readouterr()
+        found = {}
+        for section in out.split("### ")[1:]:
+            header, _, *rows = (line[2:-2].split(" | ") for line in section.splitlines() if line[:1] == "|")
+            for row in rows:
+                found.setdefault(row[0], {}).update(zip(header, row, strict=True))
+        short = {name.partition(" (")[0]: row for name, row in found.items()}
+        return short if len(short) == len(found) else found
+
+    return run
+
+
+class Killed(BaseException):
+    pass
+
+
+def kill():
+    raise Killed
+
+
+def test_a_project_is_killed_and_repeated_and_every_folder_answers(table, monkeypatch):
+    command = ["train", "shared", "replay", "means", *SMALL, "--seeds", 0, 1, "--orders", 2, "--out", "project"]
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(checkpoint, "EVERY_SECONDS", 0)
+        on_call(patch, train, "learning_rate", 8, kill)
+        table(*command, "--save", "new/saved.json")
+    found = table(*command, "--save", "new/saved.json")
+    assert (
+        "resuming after step 1" in table.said and "Run 16 of 16" in table.said and "warning: the rows" not in table.said
+    )
+    assert list(found) == command[:4] and table("new/saved.json") == found
+    assert all(row["Over"] == "2 seeds, 2 orders" and " ± " in row["No task named"] for row in found.values())
+    assert [row["Steps a task"] for row in found.values()] == ["2", "2", "2", "0"]
+    for folder in (folders := list(Path("project").iterdir())):
+        assert results(folder)["tasks"][0] == ("sst" if "order0" in folder.name else "amazon")
+        assert api.answer(api.load_run(folder, device="cpu"), ["Dull."], "sst")[0].prediction is not None
+    table("shared", *SMALL, "--seed", 1, "--out", "unbroken")
+    [unbroken] = Path("unbroken").iterdir()
+    assert len(folders) == 16 and stored_bytes(unbroken) == stored_bytes(Path("project", unbroken.name))
+
+
+def test_the_labs_new_method_appears_beside_the_others(stream_publisher, table):
+    source = re.search(r"```python\n(.*?)```", (ROOT / "docs/lab.md").read_text(encoding="utf-8"), re.DOTALL)[1]
+    Path("mine.py").write_text(source, encoding="utf-8")
+    methods = [f"{name}:widths=(8,8),lr=0.01" for name in ("train", "shared", "mine.py")]
+    ours, lower, mine = table(*methods, "--tasks", "yahoo", "agnews", "--steps", 60).values()
+    assert len(source.splitlines()) <= 40 and mine["Parameters added"] == lower["Parameters added"] == "2,208"
+    assert [ours[key] for key in ("All rows", "Parameters added")] == ["100.0", "4,416"]
+    assert lower["yahoo"] == "0.0" and float(lower["agnews"]) > 0 and float(lower["Forgetting, no task named"]) > 0
+    assert [path.name for path in Path().iterdir() if path.is_dir()] == ["fewshot"]
+
+
+def test_draws_are_pooled_and_each_has_its_own_order_unless_one_is_given(stream_publisher, table):
+    assert table("means", "--draws", 0, 1, 2, "--rows", 2)["means"]["Over"] == "3 draws, 3 orders"
+    assert table("means", "--draws", 0, 1, "--tasks", "yahoo", "agnews")["means"]["Over"] == "2 draws"
+
+
+def test_the_papers_tasks_keep_their_questions_and_metrics_and_can_lie_elsewhere(table, data_dir):
+    table("means", "--data-dir", data_dir, "--tasks", "srl", "woz", "--rows", 4, "--out", "out")
+    [run] = Path("out").iterdir()
+    assert [next(iter(each)) for each in results(run)["routed"]["scores"].values()] == ["nf1_first", "dialogue_average"]
+    assert all(row["question"] for row in read_json_lines(run / "predictions/srl+route.jsonl"))
+
+
+def test_results_of_other_steps_or_rows_are_not_merged_in_silence(table):
+    table("means", *SMALL, "--save", "saved.json")
+    found = table("saved.json", "means", *SMALL, "--steps", 3, "--rows", 3, "--seed", 1, "--out", "out")
+    assert [re.search(r"\d steps", name)[0] for name in found] == ["2 steps", "3 steps"]
+    assert "not all scored on the same examples" in table.said
+
+
+def test_an_edit_of_a_method_is_trained_anew_and_not_found_finished(table):
+    shutil.copy(ROOT / "examples/shared.py", "mine.py")
+    table("mine.py", *SMALL, "--out", "out")
+    Path("mine.py").write_text(Path("mine.py").read_text(encoding="utf-8") + "EDITED = 1\n", encoding="utf-8")
+    table("mine.py", *SMALL, "--out", "out")
+    assert "skipped" not in table.said and len(list(Path("out").iterdir())) == 2
+
+
+def test_a_comparison_that_a_release_saved_opens_with_all_its_figures(table):
+    found = table(SAVED, "means", *SMALL, "--save", "both.json")
+    assert list(found) == [*(row["method"] for row in json.loads(SAVED.read_bytes())), "means"]
+    names = ["dbpedia", "reviews", "All rows", "Forgetting, no task named", "All rows, task named", "Parameters added"]
+    assert [found["shared"][name] for name in names] == ["0.0", "0.0", "29.0", "58.0", "51.8", "11,822,592"]
+    assert "saved in saved-comparison.json" in found["shared"]["Method"] and list(table("both.json")) == list(found)
+
+
+def test_a_picture_is_drawn_in_the_format_of_its_name(table):
+    pytest.importorskip("matplotlib", reason="the optional matplotlib is not installed")
+    table(SAVED, "means", *SMALL, "--plot", "plots/methods.pdf")
+    assert Path("plots/methods.pdf").read_bytes().startswith(b"%PDF")
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["nothing"], "no file nothing"),
+        (["ewc:STRENGHT=1"], "neither a constant"),
+        (["--tasks", "sst", "sst"], "twice"),
+        (["--tasks", "sst", "--orders", 2], "fewer --orders"),
+        (["--draws", 1], "several draws"),
+        (["--save", ROOT / "README.md"], "would replace"),
+        (["--save", SAVED], "would replace"),
+        (["--save", ROOT / "README.md/saved.json"], "README.md"),
+        (["other.json"], "other.json, item 1"),
+    ],
+)
+def test_a_comparison_that_cannot_be_meant_is_refused_before_any_training(table, refused, monkeypatch, words, message):
+    monkeypatch.setattr(train, "plan_steps", None)
+    Path("other.json").write_text('[{"rows": {"a": 1}, "scored on": {}}]', encoding="utf-8")
+    assert message in refused(table, "shared", *words, "--sample")
