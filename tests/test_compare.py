@@ -50,7 +50,7 @@ def test_a_project_is_killed_and_repeated_and_every_folder_answers(table, monkey
     command = ["train", "shared", "replay", "means", *SMALL, "--seeds", 0, 1, "--orders", 2, "--out", "project"]
     with monkeypatch.context() as patch, pytest.raises(Killed):
         patch.setattr(checkpoint, "EVERY_SECONDS", 0)
-        on_call(patch, train, "learning_rate", 8, kill)
+        on_call(patch, checkpoint.Checkpoint, "note", 8, kill)
         table(*command, "--save", "new/saved.json")
     found = table(*command, "--save", "new/saved.json")
     assert (

@@ -67,7 +67,7 @@ def kill():
 def killed_at(monkeypatch, step, command):
     with monkeypatch.context() as patch, pytest.raises(Killed):
         patch.setattr(checkpoint, "EVERY_SECONDS", 0)
-        on_call(patch, train, "learning_rate", step, kill)
+        on_call(patch, checkpoint.Checkpoint, "note", step, kill)
         command()
 
 
@@ -143,6 +143,16 @@ def test_a_method_that_ignores_earlier_runs_unbroken_and_is_resumed_only_once_it
     assert stored_bytes(Path("run")) == before
     found, expected = (read_tensors(run / "model.safetensors")[0] for run in (by(written(MINE), "sst woz"), whole))
     torch.testing.assert_close(found, expected, atol=0, rtol=0)
+
+
+def test_a_method_that_keeps_its_buffer_to_itself_is_not_resumed_and_an_unseeded_one_is(by, refused):
+    fit = "fit(model, examples, recipe"
+    source = SOURCE.replace("    for task, recipe", "    kept = []\n    for task, recipe")
+    by(written(source.replace(fit, "kept += examples; fit(model, kept, recipe")), "sst")
+    assert "cannot be resumed" in refused(by, "mine.py", "sst woz")
+    unseeded = SOURCE.replace(fit, "fit(model, examples, replace(recipe, lr=random.random() / 99)")
+    by(written(f"import random\nfrom dataclasses import replace\n{unseeded}"), "sst", out="unseeded")
+    assert results(by("mine.py", "sst woz", out="unseeded"))["tasks"] == ["sst", "woz"]
 
 
 SHRINK = "        for old in earlier[:-1]:\n            old.adapters.after_mlp[0].up.weight.data.mul_(-9)\n"

@@ -1,26 +1,29 @@
-"""What a method's tasks will have in common, seen from what it yields for two tasks without training them.
+"""What a method's tasks will have in common, seen from what it yields for two toy tasks.
 
 The first task alone cannot show that, and yet it has to be stored and scored as the later ones will be.
 """
 
 import copy
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from inspect import signature
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
-from app.store.learnt import place_in_memory, state_of
+from app.store.learnt import place_in_memory, remembered, state_of
 from app.store.method import Method
 from data import Example, Task, stable_hash
 from evaluate import Learnt
 from gpt2 import GPT2
 from plumbing.devices import seeded
 from plumbing.errors import UserError
+from plumbing.tensors import tensor_digest
 from train import Journal
 
 Tasks = Sequence[tuple[Task, Any]]  # each with its recipe
+Finding = TypeVar("Finding")
 TOYS = [
     Task(name, [Example(f"{label} {n}", "", (label,)) for label in labels for n in (1, 2)], labels)
     for name, labels in {"first": ("up", "down"), "second": ("left", "right")}.items()
@@ -71,7 +74,6 @@ class Habits:
 
     shares_weights: bool = False
     needs_router: bool = True  # to choose among the tasks' modules
-    can_resume: bool = True
     trains: bool = True
 
 
@@ -80,31 +82,42 @@ def overlap(one: Learnt, other: Learnt) -> bool:
     return (one.adapters is other.adapters and one.adapters is not None) or bool(ours & theirs)
 
 
-def habits_on(method: Method, model: GPT2, tasks: Tasks, is_resumed: bool) -> Habits:
-    model = copy.deepcopy(model, {id(model.tokenizer): model.tokenizer})
-    journal = NoSteps()
+def copy_of(model: GPT2) -> GPT2:
+    return copy.deepcopy(model, {id(model.tokenizer): model.tokenizer})
+
+
+def habits_of(method: Method, model: GPT2, tasks: Tasks) -> Habits:
+    model, journal = copy_of(model), NoSteps()
     learnt = list(learn_by(method.afresh(), model, tasks, 0, (), journal))
     if len(learnt) != len(tasks):
         raise UserError(f"lifelong() in {method.path} yields {len(learnt)} times for two tasks. Yield once for each.")
     first, second = learnt
-    can_resume = True
-    if is_resumed and overlap(first, second):
-        later = method.afresh()  # as in a later command, whose modules are those of its own blank()
-        stored = replace(first, adapters=blank(model, [tasks[0][1]])) if (blank := later.hook("blank")) else first
-        can_resume = overlap(stored, next(learn_by(later, model, tasks[1:], 0, [stored], journal)))
     answers_itself = bool(method.hook("predict"))
     trains_model = first.adapters is None or any(weight.requires_grad for weight in model.parameters())
-    shares_weights = answers_itself or trains_model or overlap(first, second)
-    return Habits(
-        shares_weights, first.adapters is not second.adapters and not answers_itself, can_resume, journal.was_used
-    )
+    needs_router = first.adapters is not second.adapters and not answers_itself
+    return Habits(answers_itself or trains_model or overlap(first, second), needs_router, journal.was_used)
 
 
-def rehearse(method: Method, model: GPT2, tasks: Tasks, is_resumed: bool) -> Habits:
-    """On copies of the model and of the method, so that nothing is left of it."""
-    real = [(task, replace(recipe, steps=1)) for task, recipe in [*tasks, *tasks][:2]]  # should it ignore the journal
-    try:
-        return habits_on(method, model, [(toy, real[0][1]) for toy in TOYS], is_resumed)
-    except Exception:  # it may count on real data, which is only slower. If the fault is its own, it shows again
-        pass
-    return habits_on(method, model, real, is_resumed)
+def can_resume(method: Method, model: GPT2, tasks: Tasks) -> bool:
+    """Whether the second task comes out the same if lifelong() is called anew for it, with the first as `earlier`."""
+
+    def outcome(is_resumed: bool) -> tuple[bool, str]:
+        copied, code = copy_of(model), method.afresh()
+        learnt = list(learn_by(code, copied, tasks[:1] if is_resumed else tasks, 0, (), Journal()))
+        if is_resumed:
+            code = code if code.hook("blank") else code.afresh()  # its own modules would be of the old classes
+            learnt += learn_by(code, copied, tasks[1:], 0, list(learnt), Journal())
+        trained = {name: weight for name, weight in copied.named_parameters() if weight.requires_grad}
+        return overlap(*learnt), tensor_digest(trained | state_of(learnt[1]) | remembered(learnt[1], False))
+
+    unbroken, resumed = outcome(False), outcome(True)
+    # On a GPU, or with random numbers that are not seeded, even two unbroken runs differ.
+    return unbroken == resumed or (unbroken[0] == resumed[0] and outcome(False) != unbroken)
+
+
+def rehearse(find: Callable[[Method, GPT2, Tasks], Finding], method: Method, model: GPT2, tasks: Tasks) -> Finding:
+    """On copies of the model and of the method, so that nothing is left of it. A spring pulls from the second step."""
+    real = [(task, replace(recipe, steps=2)) for task, recipe in [*tasks, *tasks][:2]]
+    with suppress(Exception):  # it may count on real data, which is only slower. If the fault is its own, it recurs
+        return find(method, model, [(toy, real[0][1]) for toy in TOYS])
+    return find(method, model, real)
