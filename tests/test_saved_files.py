@@ -240,11 +240,14 @@ def test_line_breaks_in_an_ordinary_cell_get_no_warning(read, cell):
 
 
 @pytest.mark.parametrize("separator", ",;")
+@pytest.mark.parametrize("end", ["", ","])
 @pytest.mark.parametrize("between", [0, 1, 4])
-def test_an_inch_mark_that_closes_a_quote_before_a_separator_is_noticed_beside_a_rare_label(read, separator, between):
+def test_an_inch_mark_that_closes_a_quote_before_a_separator_is_noticed_beside_a_rare_label(
+    read, separator, between, end
+):
     rows = '"the best pot,price\n' + "the oak is dry,water\n" * between + 'wheel 28",feed\n"a true\nbreak",water\n'
     with pytest.raises(UserError, match=f"line 14: a quote opens here and closes on line {15 + between}"):
-        read((CSV + rows).replace(",", separator))
+        read(re.sub(r"(,\w+)\n", rf"\1{end}\n", CSV + rows).replace(",", separator))
 
 
 def test_two_lines_that_could_be_two_rows_of_open_answers_get_a_warning(read):

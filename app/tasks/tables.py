@@ -83,7 +83,7 @@ def check_spans(rows: list[Cells], delimiter: str, width: int, notes: list[str])
     is_unusual = len(suspects) == len(spans) and (width > 1 or len(spans) == 1)  # no sign that its texts have breaks
     doubtful = []
     for row in suspects:
-        whole_rows = [cells for cells in rowlike[row.line] if cells[0].strip('" ') and cells[-1].strip()]
+        whole_rows = [cells for cells in rowlike[row.line] if cells[0].strip('" ') and is_filled(cells[1:] or cells)]
         are_rows = len(whole_rows) == len(split[row.line])
         is_prose = any(cell.startswith(" ") for cells in whole_rows for cell in cells[1:])  # which spaces its commas
         has_inch_mark = re.search(rf'\d"[{delimiter}]', row.lines[-1])
