@@ -1,6 +1,6 @@
 """EWC on all of GPT-2, with no adapters. It differs from its paper as ewc.py does, and its strength is not tuned.
 
-It solves the guide's last exercise. The run folder stores each task's memory, which is twice the model's size.
+The run folder stores each task's memory, which is twice the model's size.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
