@@ -21,7 +21,7 @@ from train import AdapterRecipe, Journal, backward, fit
 
 BUFFER = 200
 PER_LABEL = 2
-ALPHA = 0.1  # the weight of the old logits
+ALPHA = 1.0  # the weight of the old logits
 BETA = 0.5  # and that of the old answers
 
 

@@ -17,7 +17,7 @@ from evaluate import Learnt
 from gpt2 import GPT2
 from train import AdapterRecipe, Journal, backward, fit
 
-STRENGTH = 0.1
+STRENGTH = 1.0
 N_ROWS = 256  # drawn at random, for the Fisher information
 
 

@@ -19,7 +19,7 @@ from train import FAST as USUAL
 from train import AdapterRecipe, Journal, fit
 
 LENGTH = 20
-FAST = replace(USUAL, lr=0.03)
+FAST = replace(USUAL, lr=0.1)
 
 
 class WithPrompt(nn.Module):
