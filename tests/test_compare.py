@@ -97,6 +97,18 @@ def test_results_of_other_steps_or_rows_are_not_merged_in_silence(table):
     assert "not all scored on the same examples" in table.said
 
 
+def test_times_from_another_machine_are_not_compared_in_silence(table):
+    table("means", *SMALL, "--save", "saved.json")
+    table("saved.json", "means", *SMALL, "--seed", 1)
+    assert "times cannot" not in table.said
+    [run] = json.loads(Path("saved.json").read_bytes())
+    for machine in run["hardware"].values():
+        machine["name"] = "an abacus"
+    Path("elsewhere.json").write_text(json.dumps([run]), encoding="utf-8")
+    table("elsewhere.json", "means", *SMALL, "--seed", 1)
+    assert "times cannot all be compared" in table.said and "an abacus" in table.said
+
+
 def test_an_edit_of_a_method_is_trained_anew_and_not_found_finished(table):
     shutil.copy(ROOT / "examples/shared.py", "mine.py")
     table("mine.py", *SMALL, "--out", "out")
