@@ -89,6 +89,7 @@ def draw_methods(figure: Any, methods: Methods) -> None:
     along.set(xlabel="tasks learnt", xticks=range(1, max(len(runs[0].rows) for runs in methods.values()) + 1))
     along.set(ylabel="mean score, with no task named", ylim=(-4, 104))
     against.set(xlabel="bytes kept", xscale="log" if against.has_data() else "linear")
+    against.tick_params("x", which="minor", labelrotation=45)  # a short range labels these, too close together
 
 
 def save(path: Path, draw_it: Callable[[Any], None]) -> None:
