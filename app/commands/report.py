@@ -6,9 +6,9 @@ from pathlib import Path
 
 from app.commands.flags import ReportOptions, report_flags
 from app.reporting import plots
-from app.reporting.compare import Group, by_order, group_runs, score_matrix
+from app.reporting.compare import Group, by_order, group_runs, machines_of, score_matrix
 from app.reporting.markup import FORMATS
-from app.reporting.methods import METHOD_TABLES, Methods, are_scored_alike, machines_of, methods_in
+from app.reporting.methods import METHOD_TABLES, Methods, are_scored_alike, methods_in
 from app.reporting.tables import TABLES, growth
 from app.store.comparison import OlderRow, read_runs
 from app.store.curves import curve_path, read_curve
@@ -59,7 +59,8 @@ def report(argv: Sequence[str] | None) -> None:
             print(printable(FORMATS[options.format](title, rows)))
     if not are_scored_alike(methods):
         warn("the rows were not all scored on the same examples, so their scores do not all measure the same thing")
-    if len(machines := machines_of(methods)) > 1:
+    machines = sorted({str(machine) for group in groups.values() for machine in machines_of(group)})
+    if len(machines) > 1:
         warn(f"the times cannot all be compared, since they are from {' and from '.join(machines)}")
     unnamed = {name: runs for name, runs in methods.items() if all(run.curve for run in runs)}
     if options.plots:

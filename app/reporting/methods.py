@@ -29,7 +29,6 @@ class Figures:
     seed: object = None
     draw: object = None
     scored: frozenset[str] = frozenset()  # the digests of the rows
-    machines: frozenset[str] = frozenset()
 
 
 Methods = dict[str, list[Figures]]  # by the name of their row
@@ -62,7 +61,6 @@ def figures_of(run: Results) -> Figures:
         seed=seeds_of(run),
         draw=draws_of(run),
         scored=frozenset(run.named.examples.values()),
-        machines=frozenset(str(entry.hardware) for entry in run.entries.values() if entry.hardware),
     )
 
 
@@ -81,10 +79,6 @@ def are_scored_alike(methods: Methods) -> bool:
     counts = {frozenset(pair for run in runs for pair in run.rows.items()) for runs in methods.values()}
     digests = {frozenset[str]().union(*(run.scored for run in runs)) for runs in methods.values()}
     return len(counts) == 1 and len(digests - {frozenset()}) <= 1
-
-
-def machines_of(methods: Methods) -> list[str]:
-    return sorted({machine for runs in methods.values() for run in runs for machine in run.machines})
 
 
 def what_varies(runs: Sequence[Figures]) -> str:

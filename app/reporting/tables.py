@@ -12,6 +12,7 @@ from app.reporting.compare import (
     caveats,
     forgetting,
     headline,
+    machines_of,
     other_metric,
     routed_curve,
     score_matrix,
@@ -99,8 +100,7 @@ def time_table(groups: dict[str, Group]) -> Iterator[list[str]]:
     for name, group in groups.items():
         recipes = [entry.settings.recipe for entry in group[0].entries.values()]
         epochs = " / ".join(f"{recipe.steps} steps" if recipe.steps else str(recipe.epochs) for recipe in recipes)
-        machines = {entry.hardware for run in group for entry in run.entries.values() if entry.hardware}
-        hardware = sorted({f"{m.name}, {m.workers} x {m.threads} threads, {m.precision}" for m in machines})
+        hardware = sorted({f"{m.name}, {m.workers} x {m.threads} threads, {m.precision}" for m in machines_of(group)})
         times = [spread([seconds(run, per_epoch) for run in group], digits=0) for per_epoch in (False, True)]
         yield [name, epochs, *times, "; ".join(hardware)]
     for method, (total, n_epochs) in PAPER_TIMES.items() if has_papers_stream(groups) else ():
