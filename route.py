@@ -45,13 +45,13 @@ def without_middle(tokens: list[int], room: int) -> list[int]:
 
 
 @torch.no_grad()
-def mean_states(model: GPT2, texts: Sequence[str], length: int | None) -> Tensor:
-    """Each text's mean state at each of the depths, with no adapters plugged in. (texts, depths, C)"""
+def mean_states(model: GPT2, texts: Sequence[str], length: int | None, shares: Sequence[float] = ()) -> Tensor:
+    """Each text's mean state at the DEPTHS, or at other `shares`, with no adapters plugged in. (texts, depths, C)"""
     # The state at position 0 is huge whatever the token, so EOS takes that place and is left out of the mean.
     tokenized = (tokenize(model, text) for text in texts)
     sequences = [(model.eos, *(without_middle(t, length) if length else t[:N_FIRST_TOKENS])) for t in tokenized]
     distinct = sorted(set(sequences), key=lambda sequence: (len(sequence), sequence))
-    depths = [round(share * len(model.h)) for share in DEPTHS]
+    depths = [round(share * len(model.h)) for share in shares or DEPTHS]
     means = list[Tensor]()
     for chunk in chunks([len(sequence) for sequence in distinct], limits(model.device).batch_cells):
         lengths = [len(sequence) - 1 for sequence in distinct[chunk]]

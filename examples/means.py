@@ -2,7 +2,7 @@
 
 This is the nearest class mean (Mensink et al. 2013) on a frozen model, as in Janson et al. 2022, "A Simple Baseline
 that Questions the Use of Pretrained-Models in Continual Learning". They take an image model's last layer. We take the
-router's features, which are GPT-2's mean states at three depths, and scale each to a length of 1.
+states after GPT-2's last block, average them over the text, and scale that to a length of 1.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -18,9 +18,10 @@ from route import mean_states
 from train import AdapterRecipe, Journal
 
 
-def features(model: GPT2, examples: Sequence[Example]) -> Tensor:  # (examples, F)
+def features(model: GPT2, examples: Sequence[Example]) -> Tensor:  # (examples, C)
     texts = [f"{example.context} {example.question}".rstrip() for example in examples]
-    return F.normalize(mean_states(model, texts, model.config.n_positions - 1), dim=2).flatten(1).to(model.device)
+    states = mean_states(model, texts, model.config.n_positions - 1, shares=[1.0])  # (examples, 1, C)
+    return F.normalize(states[:, 0]).to(model.device)
 
 
 def predict(model: GPT2, tasks: Sequence[Learnt], examples: Sequence[Example]) -> list[str]:

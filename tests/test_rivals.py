@@ -373,11 +373,10 @@ def test_a_soft_prompt_leaves_room_for_itself_beside_a_text_that_is_too_long(mod
 def test_means_answers_with_the_class_whose_mean_of_features_is_nearest(model):
     def features(text):
         states = []
-        hooks = [block.register_forward_pre_hook(lambda _, inputs: states.append(inputs[0])) for block in model.h]
-        model.logits([model.eos, *tokenize(model, text)])
-        [hook.remove() for hook in hooks]
-        pooled = [states[depth][1:].mean(0) for depth in (0, 1, 1)]  # of two blocks
-        return torch.cat([state / state.norm() for state in pooled])
+        with model.ln_f.register_forward_pre_hook(lambda _, inputs: states.append(inputs[0])):
+            model.logits([model.eos, *tokenize(model, text)])
+        pooled = states[0][1:].mean(0)
+        return pooled / pooled.norm()
 
     def task(name, letters):
         return Task(name, [Example(letter * n + "q", "", (letter,)) for letter in letters for n in (4, 6, 9)])
