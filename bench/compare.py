@@ -50,7 +50,7 @@ def useful_flops(model: GPT2, widths: Sequence[int], steps: Steps) -> int:
     qkv = 3 * C * C
     rest = 9 * C * C
     adapters = 2 * C * sum(widths)
-    for batch, _ in (part for step in steps for part in batches(step, CPU)):
+    for batch, _ in (part for step in steps for part in batches(step, CPU, model.config)):
         T, N = len(batch.tokens), len(batch.outputs)
         # A frozen weight takes 2 operations forward and 2 backward; a trained one 2 more for its gradient.
         total += 4 * qkv * T * layers + (4 * rest + 6 * adapters) * (T * (layers - 1) + N)

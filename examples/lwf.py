@@ -27,7 +27,7 @@ def with_distillation(
 ) -> tuple[Tensor, int]:
     n_targets = sum(len(example.answer) for example in examples)
     total, n_tokens = torch.zeros((), device=model.device), 0
-    for batch, targets in batches(examples, model.device):
+    for batch, targets in batches(examples, model.device, model.config):
         with torch.no_grad(), plugged_in(model, teacher):
             before = model(batch) / TEMPERATURE  # (N, V)
         logits = model(batch, dropout=dropout)
