@@ -28,12 +28,15 @@ torch.set_num_threads(1)
 
 
 @pytest.fixture(autouse=True)
-def sealed_off(monkeypatch, tmp_path):
-    """No test reads or fills the user's caches, or reaches beyond this machine."""
+def sealed_off(monkeypatch, request, tmp_path):
+    """No test reads or fills the user's caches or folders, or reaches beyond this machine."""
     for name in ("LIFELONG_DATA", "HF_ENDPOINT", "HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"):
         monkeypatch.delenv(name, raising=False)
-    for name in ("HF_TOKEN", "HF_HUB_OFFLINE"):
+    for name in ("HF_TOKEN", "HF_HUB_OFFLINE", "OUT"):
         monkeypatch.delenv(name, raising=False)
+    if not request.node.get_closest_marker("cuda"):  # a GPU would be the default device, and it rounds otherwise
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "-1")  # for the processes that a test starts
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr(download.RETRY, "backoff_factor", 0)
     send = requests.adapters.HTTPAdapter.send  # which every request and every redirect goes through
