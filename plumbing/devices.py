@@ -15,8 +15,7 @@ from torch.overrides import TorchFunctionMode
 class Limits:
     batch_cells: int  # a step with a larger grid is computed in parts, which bounds its memory
     cache_tokens: int  # the most memory for one batch of decoding, in tokens of its cache
-    check_every: int  # steps between looks for finished rows, or for a diverged loss. Each look stalls a GPU.
-    # It should divide gpt2.CACHE_ROOM, or the cache would change its shape between two looks.
+    check_every: int  # steps of training between looks for a diverged loss. Each look stalls a GPU
 
 
 DRAWING = threading.RLock()  # torch has one generator for all threads
