@@ -30,8 +30,9 @@ from speed import has_bfloat16
 
 
 def matmul_rate(device: torch.device) -> float:
-    """FLOP/s of the feed-forward network's product on 512 tokens, kept up for 60 calls as training has to keep it."""
-    shapes = (512, 3072), (768, 3072), (512, 768)
+    """FLOP/s of the feed-forward network's product, kept up for 60 calls as training has to keep it."""
+    n_tokens = 512 if device == CPU else 16384  # enough to fill the device
+    shapes = (n_tokens, 3072), (768, 3072), (n_tokens, 768)
     precision = getattr(torch, hardware(device).precision)
     x, weight, out = (torch.randn(shape, dtype=precision, device=device) for shape in shapes)
     torch.mm(x, weight.T, out=out)[0, 0].item()  # which waits for a GPU
@@ -39,7 +40,7 @@ def matmul_rate(device: torch.device) -> float:
     for _ in range(60):
         torch.mm(x, weight.T, out=out)
     out[0, 0].item()
-    return 60 * 2 * 512 * 3072 * 768 / (time.perf_counter() - started)
+    return 60 * 2 * n_tokens * 3072 * 768 / (time.perf_counter() - started)
 
 
 def useful_flops(model: GPT2, widths: Sequence[int], steps: Steps) -> int:
@@ -77,19 +78,18 @@ def race(loaded: LoadedRun, task: str, flags: Namespace, device: torch.device) -
     tolerance, most_changed = (1e-3, 0.0) if precisions == ["float32"] else (0.1, 0.1)
     with Apart(Ours, *files, True, device) as ours, ExitStack() as stack:
         peers = {name: stack.enter_context(Apart(Peer, *files, device, name)) for name in precisions}
-        # These checks also warm every side up.
         sizes = [side.timed("trainable")[0] for side in (ours, *peers.values())]
         losses = [side.timed("train", steps[:1])[0][0] for side in (ours, *peers.values())]
         if len(set(sizes)) > 1 or not math.isclose(losses[0], losses[1], rel_tol=tolerance, abs_tol=tolerance / 100):
             sys.exit(f"{task}: the two sides differ: parameters {sizes}, loss {losses}")
         texts = ours.timed("answer", questions)[0]
         first = flags.peer_batch_sizes[0]
-        answered = {name: peer.timed("answer", questions, first) for name, peer in peers.items()}
+        answered = {name: peer.timed_warm("answer", questions, first) for name, peer in peers.items()}
 
         # The peer gets its fastest precision for either job, whatever that does to its results.
-        to_train = min(peers, key=lambda name: peers[name].timed("train", by_length)[1])
+        to_train = min(peers, key=lambda name: peers[name].timed_warm("train", by_length)[1])
         to_answer = min(peers, key=lambda name: answered[name][1])
-        trials = {size: peers[to_answer].timed("answer", questions, size) for size in flags.peer_batch_sizes[1:]}
+        trials = {size: peers[to_answer].timed_warm("answer", questions, size) for size in flags.peer_batch_sizes[1:]}
         trials = {first: answered[to_answer]} | trials
         exact = trials.values() if to_answer == "float32" else [answered["float32"]]
         changed = max(sum(a != b for a, b in zip(texts, theirs, strict=True)) for theirs, _ in exact)
@@ -110,7 +110,7 @@ def race(loaded: LoadedRun, task: str, flags: Namespace, device: torch.device) -
             for name, (side, n_examples, *call) in entries.items():
                 rates.append(matmul_rate(device))
                 speeds[name].append(n_examples / side.timed(*call)[1])
-        peaks = ours.peak_gigabytes(), max(peers[name].peak_gigabytes() for name in (to_train, to_answer))
+        peaks = [side.peak_gigabytes() for side in (ours, peers[to_train], peers[to_answer])]
 
     print(f"\n{task}: examples/s, median (lowest to highest) of {flags.rounds} rounds")
     for name, values in speeds.items():
@@ -124,7 +124,7 @@ def race(loaded: LoadedRun, task: str, flags: Namespace, device: torch.device) -
     print(f"  the peer answers in batches of {best}, the best of one try each ({tried})")
     print(f"  the peer's padding: {padding(by_length):.0%} by length, {padding(at_random):.0%} random")
     print(f"  useful {flops / 1e9:.0f} of {median(rates) / 1e9:.0f} GFLOP/s")
-    print(f"  peak memory of the host: ours {peaks[0]:.2f} GB, peer {peaks[1]:.2f} GB")
+    print(f"  peak memory: ours {peaks[0]:.2f} GB, peer {max(peaks[1:]):.2f} GB")
     return {
         "training, against batches by length": train / grouped,
         "training, against random batches": train / shuffled,

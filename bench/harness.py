@@ -43,14 +43,21 @@ class Apart(ProcessPoolExecutor):
     def timed(self, method: str, *args: Any) -> tuple[Any, float]:
         return self.submit(call_side, method, *args).result()
 
+    def timed_warm(self, method: str, *args: Any) -> tuple[Any, float]:
+        """For choosing a setting by one try. On a GPU, a first call goes mostly into loading kernels."""
+        self.timed(method, *args)
+        return self.timed(method, *args)
+
     def peak_gigabytes(self) -> float:
         return self.submit(peak_gigabytes).result()
 
 
 def peak_gigabytes() -> float:
-    """Linux alone tells the peak of a process apart from that of the process that started it."""
+    """Of the tensors on the GPU, if this process has used one, and otherwise of the process."""
+    if torch.cuda.is_initialized():
+        return torch.cuda.max_memory_allocated() / 1e9
     status = Path("/proc/self/status")
-    if not status.exists():
+    if not status.exists():  # Linux alone tells the peak of a process apart from that of the process that started it
         return math.nan
     return int(status.read_text(encoding="utf-8").split("VmHWM:")[1].split()[0]) * 1024 / 1e9
 
