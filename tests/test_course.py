@@ -106,6 +106,15 @@ def test_the_script_makes_only_the_rows_that_are_named(tiny_folder, tmp_path):
 
 
 @needs_bash
+def test_the_script_has_the_settings_of_the_larger_models_stored_runs(tiny_folder, tmp_path):
+    made = results(reproduce(tmp_path, tiny_folder, "medium") / "medium")["settings"]
+    for task in ("sst", "srl", "woz"):
+        stored = json.loads((ROOT / f"results/medium-{task}.json").read_text(encoding="utf-8"))["settings"][task]
+        rehearsed = {"sample", "limit", "seed", "epochs", "batch_size", "method_settings"}
+        assert {key for key in stored if stored[key] != made[task][key]} <= rehearsed
+
+
+@needs_bash
 def test_the_script_refuses_a_wrong_name_before_any_training(tmp_path):
     script = shutil.copy(ROOT / "reproduce.sh", tmp_path)
     ended = subprocess.run(["bash", script, "best", "bset"], capture_output=True, text=True)
