@@ -110,7 +110,7 @@ def race(loaded: LoadedRun, task: str, flags: Namespace, device: torch.device) -
             for name, (side, n_examples, *call) in entries.items():
                 rates.append(matmul_rate(device))
                 speeds[name].append(n_examples / side.timed(*call)[1])
-        peaks = [side.peak_gigabytes() for side in (ours, peers[to_train], peers[to_answer])]
+        peaks = ours.peak_gigabytes(), max(peers[name].peak_gigabytes() for name in (to_train, to_answer))
 
     print(f"\n{task}: examples/s, median (lowest to highest) of {flags.rounds} rounds")
     for name, values in speeds.items():
@@ -124,7 +124,7 @@ def race(loaded: LoadedRun, task: str, flags: Namespace, device: torch.device) -
     print(f"  the peer answers in batches of {best}, the best of one try each ({tried})")
     print(f"  the peer's padding: {padding(by_length):.0%} by length, {padding(at_random):.0%} random")
     print(f"  useful {flops / 1e9:.0f} of {median(rates) / 1e9:.0f} GFLOP/s")
-    print(f"  peak memory: ours {peaks[0]:.2f} GB, peer {max(peaks[1:]):.2f} GB")
+    print(f"  peak memory: ours {peaks[0]:.2f} GB, peer {peaks[1]:.2f} GB")
     return {
         "training, against batches by length": train / grouped,
         "training, against random batches": train / shuffled,

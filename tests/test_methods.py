@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, main_of, on_call, results, stored_bytes, task_of_size, write_tickets
+from helpers import APART, ROOT, SHARING, main_of, on_call, results, stored_bytes, task_of_size, write_tickets
 
 import api
 import ask
@@ -24,8 +24,6 @@ from examples import shared
 from plumbing.files import read_json_lines
 from plumbing.tensors import read_tensors
 
-SHARING = ["shared", "replay", "der", "lwf", "joint", "ewc", "ewc_whole", "orthogonal", "means"]
-APART = ["lora", "prompts"]
 SOURCE = (ROOT / "examples/shared.py").read_text(encoding="utf-8")
 MINE = re.search(r"```python\n(.*?)```", (ROOT / "docs/lab.md").read_text(encoding="utf-8"), re.DOTALL)[1]
 OWN = SOURCE.replace("adapters = adapters or Adapters(", "adapters = Adapters(")
