@@ -3,12 +3,16 @@
 import os
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from plumbing.download import NotThere, cache_home, download
+import requests
+
+from plumbing.console import say
+from plumbing.download import N_TRIES, NotThere, cache_home, download
 from plumbing.errors import UserError, with_advice
-from plumbing.files import read_text
+from plumbing.files import read_json, read_text, write_json
 from plumbing.pretrained import FILES, INDEX, OTHER_FILES, ModelFiles, read_config, read_index, read_weights
 
 SHORT_NAMES = {
@@ -67,6 +71,18 @@ def gather(folders: Sequence[Path], fetch: Callable[[str, Path], None], advice: 
         return paths | (either(read_index(paths[INDEX])) if INDEX in paths else {})
 
 
+def drop_other_commits(path: Path, response: requests.Response) -> None:
+    """A model's files have to be of one commit, also if a later command fetches the rest of them."""
+    if commit := [*response.history, response][0].headers.get("X-Repo-Commit"):
+        note = path.with_name(".commits")
+        commits = read_json(note) if note.exists() else {}
+        for other in list(path.parent.iterdir()):
+            if commits.get(other.name, commit) != commit:
+                say(f"The model has changed since {other.name} was downloaded")
+                other.unlink()
+        write_json(note, {name: commit for name in commits if commits[name] == commit} | {path.name: commit})
+
+
 def find_model(name_or_folder: str) -> ModelFiles:
     def missing(name: str, path: Path) -> None:
         needed = "config.json, weights as safetensors, and tokenizer.json or vocab.json with merges.txt"
@@ -95,8 +111,13 @@ def find_model(name_or_folder: str) -> ModelFiles:
             "or give --model a folder with its files."
         )
         headers = {"Authorization": f"Bearer {token}"} if token and endpoint.lower().startswith("https://") else {}
-        download(f"{endpoint}/{repository}/resolve/main/{name}", path, check, way_out, headers)
+        url = f"{endpoint}/{repository}/resolve/main/{name}"
+        download(url, path, check, way_out, headers, partial(drop_other_commits, path))
 
     folders = [cache_home() / "models" / repository, *hub_snapshots(repository)]
     advice = f"Delete it, and it will be downloaded again from {endpoint}/{repository}."
-    return ModelFiles(gather(folders, from_hub, advice, sharded=not sha256), advice, sha256)
+    for _ in range(N_TRIES):  # a file of a new commit drops those that came before it
+        with suppress(FileNotFoundError):
+            if all(map(Path.is_file, (paths := gather(folders, from_hub, advice, sharded=not sha256)).values())):
+                return ModelFiles(paths, advice, sha256)
+    raise UserError(f"{endpoint}/{repository} keeps changing while it is downloaded. Try again later.")

@@ -106,6 +106,8 @@ def read_weights(path: Path, sha256: str | None = None, mapped: bool = False) ->
     if sha256:
         check_digest(sha256, path)
     floats = {name: tensor for name, tensor in read_tensors(path, mapped)[0].items() if tensor.is_floating_point()}
+    if any(tensor.itemsize == 1 for tensor in floats.values()):  # without their scales, they would load and be wrong
+        raise UserError(f"{path} has weights in 8 bits. Choose a copy of the model that has 16 or 32.")
     # torch.compile puts _orig_mod into the names of whatever it has compiled.
     return {name.replace("_orig_mod.", "").removeprefix("transformer."): tensor for name, tensor in floats.items()}
 

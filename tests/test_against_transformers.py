@@ -1,5 +1,7 @@
 """Against Hugging Face's transformers and safetensors, where they are installed."""
 
+import json
+
 import pytest
 import torch
 from helpers import CPU
@@ -7,7 +9,7 @@ from torch.testing import assert_close
 
 from app.tasks.source import load
 from gpt2 import generate, load_gpt2, pack
-from plumbing.tensors import read_tensors, write_tensors
+from plumbing.tensors import raw_bytes, read_tensors, write_tensors
 
 transformers = pytest.importorskip("transformers", reason="the peer, transformers, is not installed")
 
@@ -89,3 +91,21 @@ def test_tensors_of_any_shape_and_type_pass_both_ways_between_us_and_the_library
     found, metadata = read_tensors(tmp_path / "theirs")
     assert_close(found, tensors, atol=0, rtol=0)
     assert metadata == {"note": "ü"}
+
+
+@pytest.mark.parametrize(
+    "name", ["uint16", "uint32", "uint64", "float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e8m0fnu"]
+)
+def test_the_rarer_types_have_the_formats_names_and_a_file_with_torchs_still_opens(tmp_path, name):
+    from safetensors.torch import load_file, save_file
+
+    def described(tensors):
+        return [(tensor.dtype, tensor.float().tolist()) for tensor in tensors.values()]
+
+    tensors = {"x": torch.tensor([1, 2]).to(getattr(torch, name))}
+    write_tensors(tmp_path / "ours", tensors, {})
+    save_file(tensors, tmp_path / "theirs")
+    header = json.dumps({"x": {"dtype": f"torch.{name}", "shape": [2], "data_offsets": [0, tensors["x"].nbytes]}})
+    (tmp_path / "older").write_bytes(len(header).to_bytes(8, "little") + header.encode() + raw_bytes(tensors["x"]))
+    for found in (load_file(tmp_path / "ours"), *(read_tensors(tmp_path / file)[0] for file in ("theirs", "older"))):
+        assert described(found) == described(tensors)

@@ -5,9 +5,12 @@ import json
 import shutil
 import time
 from dataclasses import replace
+from email.utils import formatdate
 
 import pytest
 import requests
+import torch
+import urllib3
 from helpers import CPU, results, write_tiny_model
 
 from app.store.backbone import KNOWN_BACKBONES
@@ -17,7 +20,7 @@ from plumbing import download
 from plumbing.download import cache_home
 from plumbing.errors import UserError
 from plumbing.files import file_digest
-from plumbing.hub import WEIGHTS_SHA256
+from plumbing.hub import WEIGHTS_SHA256, find_model
 from plumbing.pretrained import FILES
 from plumbing.tensors import read_tensors, tensor_digest, write_tensors
 
@@ -72,13 +75,19 @@ def test_a_model_is_downloaded_once_from_hf_endpoint(hub, model):
 WEIGHTS = "/some/model/resolve/main/model.safetensors"
 
 
-def breaking(content, most, ranges):
+def breaking(content, most, ranges, etag='"{}"', heeds_if_range=True):
     """A server that knows ranges, on a line that breaks after so many bytes."""
+    etag = etag.format(hashlib.sha256(content).hexdigest())
 
     def reply(handler):
-        start = int(handler.headers.get("Range", "bytes=0-")[6:-1])
+        is_same = not heeds_if_range or handler.headers.get("If-Range", etag) == etag
+        start = int(handler.headers.get("Range", "bytes=0-")[6:-1]) if is_same else 0
         ranges.append(start)
         handler.send_response(416 if start >= len(content) else 206 if start else 200)
+        if etag:
+            handler.send_header("ETag", etag)
+        if 0 < start < len(content):
+            handler.send_header("Content-Range", f"bytes {start}-{len(content) - 1}/{len(content)}")
         handler.send_header("Content-Length", str(len(content[start:])))
         handler.end_headers()
         handler.wfile.write(content[start : start + most])
@@ -86,27 +95,75 @@ def breaking(content, most, ranges):
     return reply
 
 
-def test_a_download_that_breaks_off_goes_on_from_its_last_byte_also_in_the_next_command(hub, model):
+def test_a_download_that_breaks_off_goes_on_from_its_last_block_also_in_the_next_command(hub, model):
     content, ranges = hub.files[WEIGHTS], []
-    hub.files[WEIGHTS] = breaking(content, most := len(content) // 7 + 1, ranges)
+    hub.files[WEIGHTS] = breaking(content, most := 2 * download.BLOCK, ranges)
     with pytest.raises(UserError, match="Try again"):
         load_gpt2("some/model", CPU)
     assert not list(cache_home().rglob("model.safetensors"))
     assert digest(load_gpt2("some/model", CPU)) == digest(model)
-    assert ranges == [n * most for n in range(7)] and not list(cache_home().rglob("*.partial"))
+    assert ranges == list(range(0, len(content), most)) and not list(cache_home().rglob(".model*"))
 
 
-@pytest.mark.parametrize("left", ["whole", "wrong", "start"])
-@pytest.mark.parametrize("knows_ranges", [True, False])
-def test_what_an_earlier_command_left_is_still_checked(hub, model, left, knows_ranges):
-    content = hub.files[name := "/openai-community/gpt2/resolve/main/model.safetensors"]
-    hub.files[name] = breaking(content, len(content), []) if knows_ranges else content
-    (folder := cache_home() / "models/openai-community/gpt2").mkdir(parents=True)
-    (folder / ".model.safetensors.partial").write_bytes({"whole": content, "wrong": b"?" * 9}.get(left, content[:9]))
-    if left == "wrong" and knows_ranges:
-        with pytest.raises(UserError, match="published checksum"):
-            load_gpt2("gpt2", CPU)
-    assert digest(load_gpt2("gpt2", CPU)) == digest(model)
+@pytest.mark.parametrize(
+    "server_has",
+    [{}, {"heeds_if_range": False}, {"etag": "", "heeds_if_range": False}, {"etag": 'W/"same"'}],
+    ids=["If-Range", "an ETag alone", "no ETag", "a weak ETag"],
+)
+@pytest.mark.parametrize("positions", [1024, 8], ids=["as long", "shorter than what has come"])
+def test_a_file_that_changes_between_two_tries_is_fetched_whole(hub, tmp_path, server_has, positions):
+    hub.files[WEIGHTS] = breaking(hub.files[WEIGHTS], 2 * download.BLOCK, [], **server_has)
+    with pytest.raises(UserError, match="Try again"):
+        load_gpt2("some/model", CPU)
+    new = (write_tiny_model(tmp_path / "new", seed=1, positions=positions) / "model.safetensors").read_bytes()
+    hub.files[WEIGHTS] = breaking(new, len(new), [], **server_has)
+    assert find_model("some/model").paths["model.safetensors"].read_bytes() == new
+
+
+def test_bytes_of_no_known_version_are_not_gone_on_with(hub, model):
+    hub.files[WEIGHTS] = breaking(content := hub.files[WEIGHTS], len(content), ranges := [])
+    (folder := cache_home() / "models/some/model").mkdir(parents=True)
+    (folder / ".model.safetensors.partial").write_bytes(content[:-8] + b"????")
+    assert digest(load_gpt2("some/model", CPU)) == digest(model) and ranges == [0]
+
+
+def test_the_shards_of_a_model_are_all_of_one_commit(hub, tmp_path):
+    def publish(seed, shards):
+        folder = write_tiny_model(tmp_path / str(seed), seed=seed)
+        tensors = read_tensors(folder / "model.safetensors")[0]
+        places = {name: f"{'h.0' in name}.safetensors" for name in tensors}
+        (folder / "model.safetensors").unlink()
+        (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}), encoding="utf-8")
+        for shard in sorted(set(places.values()))[:shards]:
+            write_tensors(folder / shard, {name: t for name, t in tensors.items() if places[name] == shard}, {})
+
+        def reply(handler):
+            handler.send_response(302)
+            handler.send_header("X-Repo-Commit", str(seed))
+            handler.send_header("Location", "/" + handler.path.rpartition("/")[2])
+            handler.end_headers()
+
+        hub.files = {f"/{path.name}": path.read_bytes() for path in folder.iterdir()}
+        hub.files |= {f"/some/model/resolve/main{name}": reply for name in hub.files}
+        return str(folder)
+
+    publish(1, shards=1)
+    with pytest.raises(UserError, match=r"Could not download True\.safetensors"):
+        load_gpt2("some/model", CPU)
+    new = publish(2, shards=2)
+    assert digest(load_gpt2("some/model", CPU)) == digest(load_gpt2(new, CPU))
+
+
+def test_a_download_needs_nothing_that_an_old_urllib3_lacks(hub, model, monkeypatch):
+    start = urllib3.HTTPResponse.__init__
+
+    def as_in_1_26(response, *args, **keywords):
+        start(response, *args, **keywords | {"enforce_content_length": False})
+
+    monkeypatch.setattr(urllib3.HTTPResponse, "__init__", as_in_1_26)
+    monkeypatch.setattr(urllib3.HTTPResponse, "read1", None, raising=False)
+    hub.files[WEIGHTS] = breaking(hub.files[WEIGHTS], 5 * download.BLOCK, [])
+    assert digest(load_gpt2("some/model", CPU)) == digest(model)
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt_neox"])
@@ -148,7 +205,7 @@ def test_offline_only_what_is_on_disk_is_used(hub, model, monkeypatch):
     assert len(hub.log) == len(FILES)
 
 
-def test_a_busy_server_is_left_alone_for_as_long_as_it_asks(hub, monkeypatch):
+def test_a_busy_server_is_left_alone_for_as_long_as_it_asks(hub, monkeypatch, capsys):
     def busy(handler):
         hub.files[WEIGHTS] = content
         handler.send_response(429)
@@ -158,7 +215,21 @@ def test_a_busy_server_is_left_alone_for_as_long_as_it_asks(hub, monkeypatch):
     content, hub.files[WEIGHTS], pauses = hub.files[WEIGHTS], busy, []
     monkeypatch.setattr(time, "sleep", pauses.append)
     load_gpt2("some/model", CPU)
-    assert pauses == [7]
+    assert pauses == [7] and "Trying again in 7 s" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("status", [429, 503])
+@pytest.mark.parametrize("is_date", [False, True])
+def test_a_long_wait_is_left_to_the_user(hub, monkeypatch, status, is_date):
+    def busy(handler):
+        handler.send_response(status)
+        handler.send_header("Retry-After", formatdate(time.time() + 605, usegmt=True) if is_date else "600")
+        handler.end_headers()
+
+    hub.files[WEIGHTS] = busy
+    monkeypatch.setattr(time, "sleep", lambda _: pytest.fail("it slept"))
+    with pytest.raises(UserError, match=rf"\({status}\)\. Try again in \d\d\d seconds"):
+        load_gpt2("some/model", CPU)
 
 
 def test_a_limit_on_requests_is_named_with_the_wait(hub):
@@ -199,6 +270,13 @@ def test_a_pointer_and_a_tokenizer_of_its_own_are_not_called_damaged(tmp_path):
     (folder / "vocab.json").write_text(json.dumps(shifted), encoding="utf-8")
     with pytest.raises(UserError, match=r"has the id 0\. .* such a tokenizer\.$"):
         load_gpt2(str(folder), CPU)
+
+
+def test_weights_in_eight_bits_are_refused_since_their_scales_would_be_lost(tmp_path):
+    tensors = read_tensors(path := write_tiny_model(tmp_path / "m") / "model.safetensors")[0]
+    write_tensors(path, {name: tensor.to(torch.float8_e4m3fn) for name, tensor in tensors.items()}, {})
+    with pytest.raises(UserError, match="weights in 8 bits"):
+        load_gpt2(str(path.parent), CPU)
 
 
 def test_an_index_cannot_name_a_file_elsewhere(hub):
