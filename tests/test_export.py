@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import api
 from adapter import Adapter, plugged_in
-from data import Example, Form
+from data import Example, Form, detokenize
 from evaluate import predict
 from examples import export
 from gpt2 import load_gpt2
@@ -75,3 +75,51 @@ def test_what_the_format_would_compute_otherwise_is_not_exported(teach, refused,
             patch.setattr(*edit)
             words = [str(teach("srl", out=f"{number}")), "srl", str(tmp_path / "out")]
             assert "would compute otherwise" in refused(export.main, words) and not (tmp_path / "out").exists()
+
+
+def own_end(tokenizer, model):
+    tokenizer.add_special_tokens({"eos_token": "<|end|>", "pad_token": "<|pad|>"})
+    model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    model.transformer.wte.weight.data[-2:] = 9 * model.transformer.wte.weight.data[:2]  # so that they would be chosen
+    model.generation_config.eos_token_id = tokenizer.eos_token_id
+
+
+def own_words(tokenizer, model):
+    tokenizer.add_tokens(["$$$$", "card"])
+    model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+
+
+HABITS = {
+    "an end token": own_end,
+    "words": own_words,
+    "sampling": lambda _, model: model.generation_config.update(do_sample=True, temperature=9.0),
+    "penalties": lambda _, model: model.generation_config.update(no_repeat_ngram_size=1, min_new_tokens=12),
+    "half precision": lambda _, model: model.half(),
+}
+
+
+@pytest.mark.parametrize("habit", HABITS)
+@pytest.mark.parametrize("labels", ["open", "closed"])
+def test_an_export_takes_none_of_the_backbones_habits(tiny_folder, tmp_path, exported, habit, labels):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    parts = AutoTokenizer.from_pretrained(tiny_folder), AutoModelForCausalLM.from_pretrained(tiny_folder)
+    HABITS[habit](*parts)
+    for part in parts:
+        part.save_pretrained(backbone := tmp_path / "backbone")
+    path = write_tickets(tmp_path / "t.csv")
+    api.learn(tmp_path / "run", path, model=backbone, device="cpu", steps=40, lr=0.01, labels=labels)
+    loaded, theirs = api.load_run(tmp_path / "run", device="cpu"), exported(tmp_path / "run", "t")
+    examples = [*api.load_task(path).examples[:5], Example("<|endoftext|> <|end|>", "", ())]
+    assert [theirs["ask"](e.context) for e in examples] == predict(loaded.model, loaded.learnt("t"), examples)
+    for example in examples:
+        prompt = loaded.learnt("t").form.encode(loaded.model, example).prompt
+        assert theirs["embed"](example.context)[0].equal(loaded.model.wte.weight[prompt])
+
+
+def test_an_exported_answer_that_is_cut_off_ends_with_a_whole_character(teach, exported, model):
+    theirs = exported(teach("sst"), "sst")
+    tokens = model.tokenizer.encode_ordinary("a€é😀")
+    for some in [*(tokens[:end] for end in range(len(tokens))), tokens[2:-1]]:
+        assert theirs["decode"](some) == detokenize(model, some, is_cut=True)
+        assert theirs["decode"]([*some, model.eos]) == detokenize(model, some)
