@@ -436,3 +436,43 @@ def test_each_saved_file_has_its_right_outcome(real_cases, model, capsys, folder
             is_warned = "or_warning" in case and re.search(f"warning: .*{case['or_warning']}", said)
             assert is_warned or all(found[key] == case[key] for key in found if key in case), name
         capsys.readouterr()
+
+
+INSTANCES = lines(
+    lambda text, label: {"instruction": "Help.", "instances": [{"input": text * (text != ROWS[0][0]), "output": label}]}
+)
+
+
+def test_a_nested_input_that_the_first_row_lacks_is_named_in_the_refusal_and_if_it_goes_unused(read):
+    with pytest.raises(UserError, match=r"'instances\.0\.output', 'instances\.0\.input'"):
+        read(INSTANCES)
+    rows, said, _ = read(INSTANCES, "context=instances.0.input,answer=instances.0.output")
+    assert rows[1:] == ROWS[1:] and "not used" not in said
+    asked = INSTANCES.replace("Help.", "Help {}.").replace("Help {}.", "Help them.", 6)
+    assert "not used: 'instances.0.input' (line 2)" in read(asked, "answer=instances.0.output")[1]
+
+
+@pytest.mark.parametrize(
+    ("content", "columns", "unused"),
+    [
+        (lines(lambda t, a: {"in": {"text": t, "hint": "dry"}, "label": a}), "context=in.text", "'in.hint'"),
+        (lines(lambda t, a: {"text": t, "answers": [{"text": a, "why": "so"}]}), "", "'answers.0.why'"),
+        (lines(lambda t, a: {"text": t, "answers": {"text": [a], "start": [3]}}), "", None),
+        (lines(lambda t, a: {"messages": [turn("user", t), turn("assistant", a) | {"idea": "so"}]}), "", ".1.idea'"),
+        (json.dumps({"task": "Help.", "data": [{"text": t, "label": a} for t, a in ROWS]}), "", "'task'"),
+        (json.dumps({"version": "v2", "data": [{"text": t, "label": a} for t, a in ROWS]}), "", None),
+    ],
+    ids=["beside a path", "beside an answer", "numbers", "in a turn", "beside the rows", "a version"],
+)
+def test_a_nested_text_is_used_or_named(read, content, columns, unused):
+    rows, said, _ = read(content, columns)
+    assert rows == ROWS and (unused in said.partition("not used")[2] if unused else "not used" not in said)
+
+
+@pytest.mark.parametrize("others", [{}, {"Definition": ["Help."]}, {"name": "plants"}], ids=str)
+@pytest.mark.parametrize("n_first", [2, len(ROWS)])
+def test_an_object_with_several_lists_is_not_called_a_table_of_columns(read, others, n_first):
+    rows = [{"input": text, "output": [label]} for text, label in ROWS]
+    with pytest.raises(UserError, match=rf"several lists of objects \('Hints' has {n_first}, 'Instances' has 12\)"):
+        read(json.dumps(others | {"Hints": rows[:n_first], "Instances": rows}))
+    assert read(json.dumps(rows))[0] == ROWS

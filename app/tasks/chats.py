@@ -17,6 +17,7 @@ SPEAKERS = {
     "gpt": "assistant",
 }
 WHOLE_CHATS = ("messages", "conversations")
+TURN_KEYS = ("role", "from", "content", "value")
 TOOL_CALLS = ("tool_calls", "function_call")
 NO_TOOLS = "Only text is taught, so write any tool's call, tool's result or picture as text, or remove the chat"
 
@@ -52,7 +53,11 @@ def as_columns(record: Record, given: Mapping[str, str]) -> Record:
     reply = turns.pop()[1] if turns[-1][0] == "assistant" else ""
     system, said = ([text for who, text in turns if (who == "system") == wanted] for wanted in (True, False))
     columns = {"system": "\n".join(system), "user": "\n".join(said), "assistant": reply, "turns": len(said)}
-    return Record(record.place, {name: value for name, value in record.fields.items() if name not in keys} | columns)
+    others = {name: value for name, value in record.fields.items() if name not in keys}
+    for key in keys:  # whatever else a turn holds becomes a column, so that it is named if it goes unused
+        for place, turn in enumerate(record.fields[key]):
+            others |= {f"{key}.{place}.{name}": value for name, value in turn.items() if name not in TURN_KEYS}
+    return Record(record.place, others | columns)
 
 
 def history_of(record: Record) -> list[str]:

@@ -12,7 +12,7 @@ from typing import Any
 
 from app.tasks.chats import as_columns, check_no_tool_calls, history_of
 from app.tasks.formats import read_records
-from app.tasks.json_rows import chats_in
+from app.tasks.json_rows import chats_in, object_lists, texts_in
 from app.tasks.records import NoAnswers, Record, counted, fold
 from plumbing.console import listed
 from plumbing.errors import BadFile
@@ -70,23 +70,31 @@ def missing_roles(found: Mapping[str, object], given: Columns, roles: Iterable[s
     return [role for role in roles if role not in found and (needed[role] or given.get(role))]
 
 
-def texts_in(value: Any, path: str = "") -> Iterator[tuple[str, str]]:
-    """Every text that is no number, however deep, with its dotted path."""
-    if isinstance(value, list | dict):
-        for key, part in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from texts_in(part, f"{path}.{key}".removeprefix("."))
-    elif isinstance(value, str) and not re.fullmatch(r"[-+\d.,\s]*", value):
-        yield path, value
-
-
-def advice_on_nesting(record: Record) -> str:
-    """Empty for a flat record."""
+def advice_on_layout(record: Record) -> str:
+    """For one object that holds all the rows. Empty for any other."""
     values = list(record.fields.values())
-    if values and all(isinstance(v, list) or (isinstance(v, dict) and all(map(str.isdecimal, v))) for v in values):
+    lists = object_lists(record.fields)
+    are_columns = all(isinstance(v, list) or (isinstance(v, dict) and all(map(str.isdecimal, v))) for v in values)
+    if are_columns and len(set(map(len, values))) == 1 and (len(lists) < len(values) or len(lists) == 1):
         return 'The file is laid out by column. Save an object for each example, as pandas does with orient="records"'
-    paths = [path for path, _ in texts_in(record.fields) if path not in record.fields]
-    lists = dict.fromkeys(name for path in paths for name in lists_along(record, path))
-    single = [path for path in paths if not lists_along(record, path)]
+    if len(lists) > 1:
+        sizes = ", ".join(f"{name[:40]!r} has {len(items):,}" for name, items in list(lists.items())[:12])
+        return (
+            f"The file has several lists of objects ({sizes}), and does not say which holds the examples. "
+            "Save that list as a file of its own"
+        )
+    if are_columns and values:
+        return "The file has lists of different lengths, and no rows. Save an object for each example"
+    return ""
+
+
+def advice_on_nesting(records: list[Record]) -> str:
+    """Empty for flat records. A field may be empty in the first, so the paths come from many."""
+    if len(records) == 1 and (layout := advice_on_layout(records[0])):
+        return layout
+    paths = {path: r for r in records[:200] for path, _ in texts_in(r.fields) if path not in r.fields}
+    lists = dict.fromkeys(name for path, record in paths.items() for name in lists_along(record, path))
+    single = [path for path, record in paths.items() if not lists_along(record, path)]
     advice = [f"{listed(lists)} holds several items. If each is an example, give each an object of its own"] * bool(
         lists
     )
@@ -117,6 +125,21 @@ def other_items(records: list[Record], columns: Columns) -> list[str]:
     ]
 
 
+def unused_texts(record: Record, columns: Columns) -> Iterator[str]:
+    """The columns that hold text and are not used, and the paths of such texts in those that are used in part."""
+    used = [fold(column) for column in columns.values()]
+    for name, value in record.fields.items():
+        if name == "history" and history_of(record):
+            continue
+        if not any(f"{column}.".startswith(f"{fold(name)}.") for column in used):
+            yield from [name] * any(texts_in(value))
+        elif isinstance(value, list | dict):
+            for path, _ in texts_in(value, name):
+                # As as_answers() reads them, from a list or from under "text".
+                if not any(re.fullmatch(rf"{re.escape(column)}(\.\d+|\.text)*", fold(path)) for column in used):
+                    yield path
+
+
 def column_names(records: list[Record], given: Columns) -> list[str]:
     # JSON's objects may spell a key differently from one to the next.
     names = {fold(name): name.strip() for record in records for name in record.fields}
@@ -129,7 +152,7 @@ def choose_columns(records: list[Record], given: Columns, roles: list[str], advi
     if missing := missing_roles(found, given, roles):
         raise (NoAnswers if missing == ["answer"] else BadFile)(
             f"{records[0].place}: found no column for the {' or the '.join(missing)} among {listed(names, 12, 30)}. "
-            + (advice_on_nesting(records[0]) or advice)
+            + (advice_on_nesting(records) or advice)
         )
     for role, columns in found.items():
         if len(columns) > 1:
@@ -153,7 +176,7 @@ def cell(record: Record, column: str | None, absent: Any = None) -> Any:
 
 def as_text(value: Any, record: Record, role: str) -> str:
     if isinstance(value, list | dict):
-        advice = advice_on_nesting(record) or "Give each example an object of its own, with plain values"
+        advice = advice_on_nesting([record]) or "Give each example an object of its own, with plain values"
         raise BadFile(f"{record.place}: the {role} is {json.dumps(value)[:40]}, not a text. {advice}")
     return "" if value is None else value.strip() if isinstance(value, str) else json.dumps(value)
 
@@ -269,9 +292,7 @@ def entries_of(
         entries.append(Entry(as_written, context, question, tuple(dict.fromkeys(some))))
     if "context" in columns and "context" not in given:
         check_repeats(columns, entries)
-    used = {fold(name) for column in columns.values() for name in (column, column.partition(".")[0])}
-    used |= {"history"} if any(map(history_of, flat)) else set()
-    unused = {n: r.place for r in flat[::-1] for n, v in r.fields.items() if fold(n) not in used and any(texts_in(v))}
+    unused = {name: record.place for record in flat[::-1] for name in unused_texts(record, columns)}
     if unused:
         shown = ", ".join(f"{name[:40]!r} ({place})" for name, place in list(unused.items())[:30])
         notes.append(f"{len(unused)} column(s) hold text and are not used: {shown}")

@@ -49,7 +49,7 @@ def read_records(path: Path, roles_in: RolesIn, numbered: int, or_lines: bool, n
         if not text.strip():
             raise BadFile("line 1: the file is empty. Name one that has examples")
         if is_json:
-            return list(json_records(text, roles_in))
+            return list(json_records(text, roles_in, notes))
         if numbered:
             return numbered_records(lines, roles_in, numbered, notes)
         return headed_records(lines, roles_in, or_lines, notes)

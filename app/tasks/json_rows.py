@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from app.tasks.records import MAX_FIELD_CHARACTERS, TOO_LONG, Record, RolesIn
+from plumbing.console import listed
 from plumbing.errors import BadFile
 
 MAX_DEPTH = 32
@@ -62,15 +63,36 @@ def chats_in(fields: dict[str, Any]) -> list[str]:
     return [key for key, value in fields.items() if is_turns(value)]
 
 
-def json_records(text: str, roles_in: RolesIn) -> Iterator[Record]:
+def texts_in(value: Any, path: str = "") -> Iterator[tuple[str, str]]:
+    """Every text that is no number, however deep, with its dotted path."""
+    if isinstance(value, list | dict):
+        for key, part in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from texts_in(part, f"{path}.{key}".removeprefix("."))
+    elif isinstance(value, str) and not re.fullmatch(r"[-+\d.,\s]*", value):
+        yield path, value
+
+
+def object_lists(fields: dict[str, Any]) -> dict[str, list[Any]]:
+    return {key: part for key, part in fields.items() if isinstance(part, list) and part and isinstance(part[0], dict)}
+
+
+def rows_inside(whole: dict[str, Any], notes: list[str]) -> Any:
+    """As in {"data": [...]}. Any other object is one row."""
+    if len(lists := object_lists(whole)) != 1:
+        return whole
+    [(key, rows)] = lists.items()
+    if beside := [name for name, part in whole.items() if name not in (key, "version") and any(texts_in(part))]:
+        notes.append(f"the rows are those in {key[:40]!r}, and the text beside them is not used: {listed(beside, 12)}")
+    return rows
+
+
+def json_records(text: str, roles_in: RolesIn, notes: list[str]) -> Iterator[Record]:
     values = list(json_values(text))
     items = [(f"line {line}", value) for line, value in values]
     if len(values) == 1:
         whole = values[0][1]
         if isinstance(whole, dict) and "qas" not in whole and not chats_in(whole) and not roles_in(list(whole)):
-            # As in {"data": [...]}
-            lists = [part for part in whole.values() if isinstance(part, list) and part and isinstance(part[0], dict)]
-            whole = lists[0] if len(lists) == 1 else whole
+            whole = rows_inside(whole, notes)
         if isinstance(whole, list):
             items = [(f"item {number}", item) for number, item in enumerate(whole, start=1)]
     for place, item in items:
