@@ -21,13 +21,14 @@ from train import AdapterRecipe, Journal
 def features(model: GPT2, examples: Sequence[Example]) -> Tensor:  # (examples, C)
     texts = [f"{example.context} {example.question}".rstrip() for example in examples]
     states = mean_states(model, texts, model.config.n_positions - 1, shares=[1.0])  # (examples, 1, C)
-    return F.normalize(states[:, 0]).to(model.device)
+    return F.normalize(states[:, 0])
 
 
 def predict(model: GPT2, tasks: Sequence[Learnt], examples: Sequence[Example]) -> list[str]:
     """`tasks` has the one that is named, or else all that the examples may belong to."""
     answers, means = zip(*(pair for task in tasks for pair in task.memory.items()), strict=True)
-    distances = torch.cdist(features(model, examples).double(), torch.stack(means).double())  # (examples, classes)
+    points, centres = features(model, examples), torch.stack(means).cpu()  # a Mac's GPU has no float64
+    distances = torch.cdist(points.double(), centres.double())  # (examples, classes)
     return [answers[nearest] for nearest in distances.argmin(1).tolist()]
 
 
@@ -42,5 +43,5 @@ def lifelong(
         classes: dict[str, list[Tensor]] = {}
         for example, row in zip(task.examples, features(model, task.examples), strict=True):
             classes.setdefault(example.answers[0], []).append(row)
-        means = {answer: torch.stack(rows).mean(0) for answer, rows in classes.items()}
+        means = {answer: torch.stack(rows).mean(0).to(model.device) for answer, rows in classes.items()}
         yield Learnt(task.name, form_of(model, task), None, means)

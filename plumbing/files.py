@@ -6,10 +6,9 @@ import json
 import math
 import os
 import re
-import shutil
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -45,12 +44,14 @@ def atomic(path: Path, private: bool = False) -> Iterator[BinaryIO]:
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     with writing(path):
         try:
-            partial.touch(
-                0o600 if private else 0o666
-            )  # from the start, since a chmod would not shut out who has it open
+            is_replacing = path.exists() and not private
+            mode = path.stat().st_mode & 0o777 if is_replacing else 0o600 if private else 0o666
+            partial.unlink(missing_ok=True)  # one that a killed process has left would keep its own mode
+            partial.touch(mode | 0o200)  # from the start, since a chmod would not shut out who has it open
             with partial.open("wb") as file:
-                if path.exists() and not private:
-                    shutil.copymode(path, partial)
+                if is_replacing:
+                    with suppress(OSError):  # it gives back what the umask took, and some mounts refuse it
+                        partial.chmod(mode)
                 yield file
                 file.flush()
                 os.fsync(file.fileno())

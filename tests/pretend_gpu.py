@@ -1,8 +1,8 @@
 """A stand-in for a CUDA device, on which whole commands run with real values.
 
 Every tensor really lives on the CPU, and a flag on its storage says whether it counts as being on the GPU. The stand-in
-refuses what CUDA refuses, and records where the host would have to wait. It says nothing of real kernels: not their
-rounding, their determinism or their speed.
+refuses what CUDA or a Mac's GPU refuses, and records where the host would have to wait. It says nothing of real
+kernels: not their rounding, their determinism or their speed.
 """
 
 import sys
@@ -42,6 +42,8 @@ def is_there(thing):
 
 def put_there(value):
     for tensor in tensors(value):
+        if tensor.dtype == torch.float64:
+            raise TypeError("a Mac's GPU has no float64")
         tensor.untyped_storage().is_there = True
     return value
 

@@ -21,6 +21,7 @@ from app.store import checkpoint
 from app.store.file_format import FORMAT
 from app.store.run import locked
 from gpt2 import load_gpt2
+from plumbing.files import atomic
 from plumbing.tensors import read_tensors, write_tensors
 
 
@@ -38,6 +39,7 @@ def strike(patch, function, run, pattern, action):
 
 
 def run_until_killed(main, words, *moment):
+    os.environ["LIFELONG_PLAIN_CPU"] = "1"  # a test that unsets it may have started the server that forked us
     strike(pytest.MonkeyPatch(), *moment, lambda: os.kill(os.getpid(), signal.SIGKILL))
     main(words)
 
@@ -230,3 +232,22 @@ def test_a_slip_in_editing_run_json_is_named(teach, refused, tmp_path, entry):
     path = teach(str(write_tickets(tmp_path / "tickets.csv"))) / "run.json"
     path.write_text(json.dumps(json.loads(path.read_bytes()) | {"data": {"tickets": entry}}), encoding="utf-8")
     assert f"{path} does not say where the data of tickets is" in refused(teach, "tickets")
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows has no such modes")
+@pytest.mark.parametrize("number", [errno.EPERM, errno.ENOSYS, errno.EOPNOTSUPP])
+def test_a_mount_that_refuses_chmod_takes_a_run_whose_files_have_their_mode_from_the_start(
+    teach, monkeypatch, tmp_path, number
+):
+    def refuse(*_, **__):
+        raise OSError(number, os.strerror(number))
+
+    monkeypatch.setattr(os, "chmod", refuse)
+    monkeypatch.setattr(os, "fchmod", refuse)
+    run = teach(str(write_tickets(tmp_path / "tickets.csv")))
+    assert results(teach("sst"))["tasks"] == ["tickets", "sst"]
+    (own := tmp_path / "own").touch(0o600)
+    (run / f"adapters/.tickets.safetensors.{os.getpid()}.partial").touch(0o666)
+    for path, private in {own: False, run / "adapters/tickets.safetensors": True}.items():
+        with atomic(path, private) as file:
+            assert os.fstat(file.fileno()).st_mode & 0o777 == 0o600
