@@ -9,15 +9,18 @@ import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
 
+from app.commands.ahead import check_ahead
 from app.commands.answering import LoadedRun, Reply, as_example, reply_to
+from app.commands.bounds import check_bounds
 from app.commands.flags import as_words, path, program
 from app.commands.opening import load_run
 from app.commands.report import report
 from app.store.code import ADDITIONS, SCRIPTS, code_digest
-from app.store.method import load_method, spelt
+from app.store.method import load_method
 from app.store.results import Results
 from app.tasks.builtin import CORPORA, SAMPLE_FOLDER, DataFolder, find_data
 from app.tasks.names import parse_task
@@ -35,6 +38,7 @@ __all__ = [
     "Reply",
     "UserError",
     "answer",
+    "check_settings",
     "learn",
     "load_run",
     "load_task",
@@ -62,6 +66,13 @@ def learn(folder: str | Path, *tasks: str | Path, **flags: object) -> dict[str, 
     return {task: score.percents for task, score in results.named.scores.items()}
 
 
+@torch.inference_mode(False)
+def check_settings(*tasks: str | Path, **flags: object) -> None:
+    """Raises what learn() would, in a new folder, about a setting that cannot take effect. It learns nothing."""
+    with TemporaryDirectory() as folder:
+        check_ahead(without_help(as_words(out=folder, tasks=tasks, **flags), "check_settings", "train"))
+
+
 @explained()
 def print_report(*runs: str | Path, **flags: object) -> None:
     """`python report.py RUNS`, with its flags as keywords."""
@@ -72,8 +83,9 @@ def print_report(*runs: str | Path, **flags: object) -> None:
 def method_digest(method: str | Path) -> str:
     """Checks what --method takes. The result changes with its settings, and with any edit of the code that it runs."""
     found = load_method(str(method))
+    check_bounds(found)
     own = found.stamp.digest if found.stamp else ""
-    return text_digest(spelt(found.name, found.settings) + own + code_digest([*SCRIPTS, *ADDITIONS]))[:16]
+    return text_digest(found.word + own + code_digest([*SCRIPTS, *ADDITIONS]))[:16]
 
 
 @explained()

@@ -16,7 +16,7 @@ from unittest.mock import patch
 import torch
 
 from app.commands.answering import LoadedRun
-from app.commands.flags import count
+from app.commands.bounds import count
 from app.store.hardware import hardware
 from bench.harness import Apart, Steps, cut, length, parser_for, print_ratios, read_run, workload
 from bench.sides import CPU, Ours, Peer, peer_precisions

@@ -9,7 +9,8 @@ from statistics import mean
 import numpy as np
 
 from app.commands.answering import LoadedRun, find_routes, respond
-from app.commands.flags import DATA_DIR_HELP, count
+from app.commands.bounds import count
+from app.commands.flags import DATA_DIR_HELP
 from app.tasks.builtin import DataFolder, find_data
 from app.tasks.names import parse_task
 from app.tasks.own_files import OwnFiles

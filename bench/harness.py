@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from app.commands.answering import LoadedRun
-from app.commands.flags import count
+from app.commands.bounds import count
 from app.store.backbone import Backbone
 from app.store.method import built_in
 from app.store.run import Run

@@ -10,7 +10,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 from api import learn
-from app.commands.flags import count
+from app.commands.bounds import count
 from app.store import weights
 from app.store.results import finished_results
 from app.tasks import own_files

@@ -4,7 +4,8 @@ import argparse
 from collections.abc import Sequence
 from statistics import mean
 
-from app.commands.flags import DATA_DIR_HELP, count
+from app.commands.bounds import count
+from app.commands.flags import DATA_DIR_HELP
 from app.tasks.builtin import DataFolder, find_data
 from app.tasks.names import parse_task
 from app.tasks.own_files import OwnFiles

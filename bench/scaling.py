@@ -14,7 +14,8 @@ from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import asdict
 from pathlib import Path
 
-from app.commands.flags import DATA_DIR_HELP, count
+from app.commands.bounds import count
+from app.commands.flags import DATA_DIR_HELP
 from app.store.results import finished_results
 from app.tasks.builtin import DataFolder, find_data
 from bench.harness import Apart

@@ -14,7 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from api import learn
-from app.commands.flags import DATA_DIR_HELP, count
+from app.commands.bounds import count
+from app.commands.flags import DATA_DIR_HELP
 from app.store.file_format import build
 from app.store.results import finished_results
 from app.store.texts import predictions_path

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from statistics import median
 
-from app.commands.flags import count
+from app.commands.bounds import count
 from app.store.run import Run
 from plumbing.process import command
 

@@ -20,7 +20,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from api import UserError, learn, method_digest, print_report
+from api import UserError, check_settings, learn, method_digest, print_report
 from examples.fewshot import DRAWS, SETS, task_folder
 
 SAMPLE_TASKS = ("sst", "woz", "amazon")
@@ -89,6 +89,9 @@ def compare(flags: argparse.Namespace, out: Path) -> None:
         with redirect_stdout(sys.stderr):
             print_report(*done, brief=True)
     check_outputs(flags, [*done, *(out / name / "results.json" for name in runs)])
+    for tasks, keywords in list({run[1]["method"]: run for run in runs.values()}.values())[1:]:
+        if "=" in keywords["method"]:  # the first method is checked as it starts, and the others must not wait so long
+            check_settings(*tasks, **keywords)
     for number, (name, (tasks, keywords)) in enumerate(runs.items(), start=1):
         with redirect_stdout(sys.stderr):
             print(f"\nRun {number} of {len(runs)}: {name}")

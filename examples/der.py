@@ -13,11 +13,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from adapter import Adapters, plugged_in
-from data import Encoded, Task, batches, encode_all, form_of
+from data import Encoded, Task, batches, encode_all
 from evaluate import Learnt
 from examples.replay import make_room, some_of, to_keep
 from gpt2 import GPT2
-from train import AdapterRecipe, Journal, backward, fit
+from train import AdapterRecipe, Journal, backward, fit, form_for
 
 BUFFER = 200
 PER_LABEL = 2
@@ -52,7 +52,7 @@ def lifelong(
     torch.manual_seed(seed)
     adapters = earlier[-1].adapters if earlier else None
     for task, recipe in tasks:
-        form = form_of(model, task, recipe.question_first)
+        form = form_for(model, task, recipe)
         kept = [example for old in earlier for example in encode_all(model, old.form, old.examples)]
         buffer = list(zip(kept, (logits for old in earlier for logits in old.memory.values()), strict=True))
         adapters = adapters or Adapters(model, recipe.widths, recipe.normalize, recipe.up_std)

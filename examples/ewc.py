@@ -7,15 +7,16 @@ answers, as in Avalanche. And we scale it to a mean of 1, since a task that is l
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
+from itertools import islice
 
 import torch
 from torch import Tensor, nn
 
 from adapter import Adapters, plugged_in
-from data import Encoded, Task, encode_all, form_of
+from data import Encoded, Task, encode_all
 from evaluate import Learnt
 from gpt2 import GPT2
-from train import AdapterRecipe, Journal, backward, fit
+from train import AdapterRecipe, Journal, backward, fit, form_for
 
 STRENGTH = 1.0
 N_ROWS = 256  # drawn at random, for the Fisher information
@@ -24,7 +25,7 @@ N_ROWS = 256  # drawn at random, for the Fisher information
 def to_remember(model: GPT2, trained: nn.Module, examples: Sequence[Encoded], n_rows: int) -> dict[str, Tensor]:
     """Each weight's value, and its need: the mean square of its gradient, example by example."""
     needs = {name: torch.zeros_like(weight) for name, weight in trained.named_parameters()}
-    for index in torch.randperm(len(examples))[:n_rows].tolist():
+    for index in islice(torch.randperm(len(examples)).tolist(), n_rows):
         backward(model, [examples[index]])  # of the mean over the answer's tokens, whose sum is its log probability
         for name, weight in trained.named_parameters():
             assert weight.grad is not None
@@ -60,7 +61,7 @@ def lifelong(
     torch.manual_seed(seed)
     adapters = earlier[-1].adapters if earlier else None
     for task, recipe in tasks:
-        form = form_of(model, task, recipe.question_first)
+        form = form_for(model, task, recipe)
         examples = encode_all(model, form, task.examples)
         adapters = adapters or Adapters(model, recipe.widths, recipe.normalize, recipe.up_std)
         journal.begin(task.name, form, adapters)

@@ -8,12 +8,12 @@ from functools import partial
 
 import torch
 
-from data import Task, encode_all, form_of
+from data import Task, encode_all
 from evaluate import Learnt
 from examples.ewc import to_remember, with_springs
 from gpt2 import GPT2
 from lamol import FAST as FAST  # whose rate suits the whole model
-from train import Journal, Recipe, fit
+from train import Journal, Recipe, fit, form_for
 
 STRENGTH = 0.1
 N_ROWS = 64
@@ -29,7 +29,7 @@ def lifelong(
     model.requires_grad_(True)
     for task, recipe in tasks:
         torch.manual_seed(seed)
-        form = form_of(model, task, recipe.question_first)
+        form = form_for(model, task, recipe)
         examples = encode_all(model, form, task.examples)
         journal.begin(task.name, form)
         fit(model, examples, recipe, seed, journal, partial(with_springs, model, earlier, STRENGTH))

@@ -11,10 +11,10 @@ from dataclasses import replace
 import torch
 
 from adapter import Adapters, plugged_in
-from data import Task, encode_all, form_of
+from data import Task, encode_all
 from evaluate import Learnt
 from gpt2 import GPT2
-from train import AdapterRecipe, Journal, fit
+from train import AdapterRecipe, Journal, fit, form_for
 
 
 def lifelong(
@@ -27,7 +27,7 @@ def lifelong(
     torch.manual_seed(seed)
     adapters = earlier[-1].adapters if earlier else None
     for task, recipe in tasks:
-        form = form_of(model, task, recipe.question_first)
+        form = form_for(model, task, recipe)
         adapters = adapters or Adapters(model, recipe.widths, recipe.normalize, recipe.up_std)
         learnt = Learnt(task.name, form, adapters, examples=task.examples)
         earlier = [*earlier, learnt]

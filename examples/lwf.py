@@ -13,10 +13,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from adapter import Adapters, plugged_in
-from data import Encoded, Task, batches, encode_all, form_of
+from data import Encoded, Task, batches, encode_all
 from evaluate import Learnt
 from gpt2 import GPT2
-from train import AdapterRecipe, Journal, fit
+from train import AdapterRecipe, Journal, fit, form_for
 
 STRENGTH = 1.0
 TEMPERATURE = 2.0  # which gives the unlikely answers more say
@@ -51,7 +51,7 @@ def lifelong(
     torch.manual_seed(seed)
     adapters = earlier[-1].adapters if earlier else None
     for task, recipe in tasks:
-        form = form_of(model, task, recipe.question_first)
+        form = form_for(model, task, recipe)
         examples = encode_all(model, form, task.examples)
         adapters = adapters or Adapters(model, recipe.widths, recipe.normalize, recipe.up_std)
         distilling = partial(with_distillation, copy.deepcopy(adapters), earlier) if earlier else None

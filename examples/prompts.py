@@ -12,11 +12,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from data import Task, encode_all, form_of
+from data import Task, encode_all
 from evaluate import Learnt
 from gpt2 import GPT2
 from train import FAST as USUAL
-from train import AdapterRecipe, Journal, fit
+from train import AdapterRecipe, Journal, fit, form_for
 
 LENGTH = 20
 FAST = replace(USUAL, lr=0.1)
@@ -61,7 +61,7 @@ def lifelong(
 ) -> Iterator[Learnt]:
     torch.manual_seed(seed)
     for task, recipe in tasks:
-        form = replace(form_of(model, task, recipe.question_first), reserved=LENGTH)
+        form = replace(form_for(model, task, recipe), reserved=LENGTH)
         prompt = blank(model, [recipe])
         journal.begin(task.name, form, prompt)
         with plugged_in(model, prompt):

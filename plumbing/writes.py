@@ -15,7 +15,8 @@ from torch import Tensor, UntypedStorage, nn
 
 def n_holders(tensor: Tensor) -> tuple[int, int]:
     """Of its memory, as a view or an array of .numpy() is, and of the tensor itself, as an array of DLPack is."""
-    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata), tensor._use_count()
+    of_memory = torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
+    return of_memory, tensor._use_count()  # type: ignore[attr-defined]
 
 
 def unmarked_first(resize: Callable[..., Any]) -> Callable[..., Any]:

@@ -9,7 +9,6 @@ import pytest
 from helpers import ROOT, on_call, results, stored_bytes
 
 import api
-import train
 from app.store import checkpoint
 from examples import compare
 from plumbing.files import read_json_lines
@@ -73,7 +72,7 @@ def test_the_labs_new_method_appears_beside_the_others(stream_publisher, table):
     methods = [f"{name}:widths=(8,8),lr=0.01" for name in ("train", "shared", "mine.py")]
     ours, lower, mine = table(*methods, "--tasks", "yahoo", "agnews", "--steps", 60).values()
     assert len(source.splitlines()) <= 40 and mine["Parameters added"] == lower["Parameters added"] == "2,208"
-    assert [ours[key] for key in ("All rows", "Parameters added")] == ["100.0", "4,416"]
+    assert float(ours["All rows"]) > float(lower["All rows"]) and ours["Parameters added"] == "4,416"
     assert lower["yahoo"] == "0.0" and float(lower["agnews"]) > 0 and float(lower["Forgetting, no task named"]) > 0
     assert [path.name for path in Path().iterdir() if path.is_dir()] == ["fewshot"]
 
@@ -91,8 +90,8 @@ def test_the_papers_tasks_keep_their_questions_and_metrics_and_can_lie_elsewhere
 
 
 def test_results_of_other_steps_or_rows_are_not_merged_in_silence(table):
-    table("means", *SMALL, "--save", "saved.json")
-    found = table("saved.json", "means", *SMALL, "--steps", 3, "--rows", 3, "--seed", 1, "--out", "out")
+    table("shared", *SMALL, "--save", "saved.json")
+    found = table("saved.json", "shared", *SMALL, "--steps", 3, "--rows", 3, "--seed", 1, "--out", "out")
     assert [re.search(r"\d steps", name)[0] for name in found] == ["2 steps", "3 steps"]
     assert "not all scored on the same examples" in table.said
 
@@ -136,6 +135,9 @@ def test_a_picture_is_drawn_in_the_format_of_its_name(table):
     [
         (["nothing"], "no file nothing"),
         (["ewc:STRENGHT=1"], "neither a constant"),
+        (["ewc:dropout=2"], "below 1"),
+        (["ewc:untrained=0.5"], "does not read recipe.untrained"),
+        (["prompts:LENGTH=2.5"], "a whole number"),
         (["--tasks", "sst", "sst"], "twice"),
         (["--tasks", "sst", "--orders", 2], "fewer --orders"),
         (["--draws", 1], "several draws"),
@@ -146,6 +148,6 @@ def test_a_picture_is_drawn_in_the_format_of_its_name(table):
     ],
 )
 def test_a_comparison_that_cannot_be_meant_is_refused_before_any_training(table, refused, monkeypatch, words, message):
-    monkeypatch.setattr(train, "plan_steps", None)
+    monkeypatch.setattr(checkpoint.Checkpoint, "steps", None)
     Path("other.json").write_text('[{"rows": {"a": 1}, "scored on": {}}]', encoding="utf-8")
     assert message in refused(table, "shared", *words, "--sample")

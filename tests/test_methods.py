@@ -41,9 +41,10 @@ def in_own_folder(monkeypatch, tmp_path):
 def by(tiny_folder):
     """Learn some tasks by a method, in three steps each."""
 
-    def run(method, tasks, *flags, out="run"):
+    def run(method, tasks, *flags, out="run", lr=0.02):
         words = ["--tasks", *tasks.split(), "--method", method, "--out", out, "--model", tiny_folder, "--device", "cpu"]
-        main_of(train)([*map(str, words), "--sample", "--limit", "4", "--steps", "3", "--lr", "0.02", *map(str, flags)])
+        words += ["--sample", "--limit", 4, "--steps", 3, *(["--lr", lr] if lr and method != "means" else [])]
+        main_of(train)([*map(str, words), *map(str, flags)])
         return Path(out)
 
     return run
@@ -110,7 +111,11 @@ def test_every_example_resumes_to_the_same_bytes_and_is_asked_and_scored(by, mon
 
 def test_the_two_scripts_are_methods_too_and_give_their_own_bytes(teach, study, by):
     plain, named = teach("sst woz", out="plain"), teach("sst woz", "--method", "train", out="named")
-    assert stored_bytes(plain).items() < stored_bytes(named).items() and results(named)["format"] == 1
+    for path in plain.glob("*/*.safetensors"):  # their records differ in the vote
+        torch.testing.assert_close(
+            *(read_tensors(run / "adapters" / path.name)[0] for run in (plain, named)), atol=0, rtol=0
+        )
+    assert results(plain)["scores"] == results(named)["scores"] and results(named)["format"] == 1
     assert [list(stage) for stage in all_scores(named)[1]] == [["sst"], ["sst", "woz"]]
     words = ["--tasks", "sst", "woz", "--sample", "--limit", "4", "--steps", "3", "--lr", "0.02", "--device", "cpu"]
     main_of(lamol)([*words, "--out", "script", "--model", api.load_run(plain).backbone])
@@ -149,8 +154,8 @@ def test_a_method_that_keeps_its_buffer_to_itself_is_not_resumed_and_an_unseeded
     by(written(source.replace(fit, "kept += examples; fit(model, kept, recipe")), "sst")
     assert "cannot be resumed" in refused(by, "mine.py", "sst woz")
     unseeded = SOURCE.replace(fit, "fit(model, examples, replace(recipe, lr=random.random() / 99)")
-    by(written(f"import random\nfrom dataclasses import replace\n{unseeded}"), "sst", out="unseeded")
-    assert results(by("mine.py", "sst woz", out="unseeded"))["tasks"] == ["sst", "woz"]
+    by(written(f"import random\nfrom dataclasses import replace\n{unseeded}"), "sst", out="unseeded", lr=None)
+    assert results(by("mine.py", "sst woz", out="unseeded", lr=None))["tasks"] == ["sst", "woz"]
 
 
 SHRINK = "        for old in earlier[:-1]:\n            old.adapters.after_mlp[0].up.weight.data.mul_(-9)\n"
@@ -292,7 +297,7 @@ def test_two_methods_never_share_their_constants():
         ("import no_such_library\n", "", "no_such_library"),
         (SOURCE, ":lr=much", "cannot be read"),
         (SOURCE, ":lr='much'", "such as lr=0.001"),
-        (SOURCE, ":widths=3", "such as widths=(256, 384)"),
+        (SOURCE, ":widths=3", "such as widths=(256,384)"),
         (SOURCE, ":steps=0", "cannot be meant"),
         (SOURCE + "KEEP = 1\n", ":KEEP='x'", "such as KEEP=1"),
         (SOURCE + "FAST = True\n", "", "is no recipe"),
@@ -310,7 +315,7 @@ def test_a_faulty_method_gets_a_message_that_names_the_cure(by, refused, source,
 
 def test_ctrl_c_in_a_method_is_resumed(by, monkeypatch, capsys):
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="130"):
-        on_call(patch, train, "learning_rate", 5, lambda: signal.raise_signal(signal.SIGINT))
+        on_call(patch, checkpoint.Checkpoint, "note", 5, lambda: signal.raise_signal(signal.SIGINT))
         by("replay", "sst woz")
     assert stored_bytes(by("replay", "sst woz")) == stored_bytes(by("replay", "sst woz", out="one"))
     assert "woz: resuming after step 2" in capsys.readouterr().err

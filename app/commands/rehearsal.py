@@ -1,20 +1,23 @@
-"""What a method's tasks will have in common, seen from what it yields for two toy tasks.
+"""What a method's tasks will have in common, and what it reads of its recipe, seen from two toy tasks.
 
-The first task alone cannot show that, and yet it has to be stored and scored as the later ones will be.
+The first task alone cannot show what they share, and yet it has to be stored and scored as the later ones are.
 """
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from inspect import signature
 from typing import Any, TypeVar
 
 import torch
+from torch import nn
 
 from app.store.learnt import place_in_memory, remembered, state_of
 from app.store.method import Method
-from data import Example, Task, stable_hash
+from app.store.method_settings import blaming
+from data import Example, Form, Task, stable_hash
 from evaluate import Learnt
 from gpt2 import GPT2
 from plumbing.devices import seeded
@@ -59,13 +62,17 @@ def learn_by(
             yield learnt if has_own else replace(learnt, plugged_in=method.plugged_in)
 
 
-class NoSteps(Journal):
+class OneStep(Journal):
     def __init__(self) -> None:
         self.was_used = False
+        self.had_modules = False
+
+    def begin(self, task: str, form: Form, adapters: nn.Module | None = None) -> None:
+        self.had_modules |= adapters is not None
 
     def steps(self, optimizer: torch.optim.Optimizer, n_steps: int) -> Iterable[int]:
         self.was_used = True
-        return ()
+        return range(min(n_steps, 1))
 
 
 @dataclass(frozen=True)
@@ -75,6 +82,24 @@ class Habits:
     shares_weights: bool = False
     needs_router: bool = True  # to choose among the tasks' modules
     trains: bool = True
+    can_start_from: bool = True
+    unused: frozenset[str] = frozenset()  # the fields of its recipe that it takes no notice of
+
+
+def noting(recipe: Any, read: set[str]) -> Any:
+    """A copy that adds to `read` each field that is read from it, or from a replace() of it that has kept the value."""
+    given = {each.name: getattr(recipe, each.name) for each in fields(recipe)}
+
+    def get(self: Any, name: str) -> Any:
+        if sys._getframe(1).f_code.co_name not in ("replace", "_replace", "__repr__", "__post_init__"):
+            # Whoever heeds the steps would heed the epochs, of which they take the place in a rehearsal.
+            keys = {"__dict__": list(given), "steps": ["steps", "epochs"]}.get(name, [name])
+            read.update(key for key in keys if key in given and object.__getattribute__(self, key) is given[key])
+        return object.__getattribute__(self, name)
+
+    kind = type(type(recipe).__name__, (type(recipe),), {"__getattribute__": get, "__slots__": ()})
+    object.__setattr__(noted := copy.copy(recipe), "__class__", kind)
+    return noted
 
 
 def overlap(one: Learnt, other: Learnt) -> bool:
@@ -87,15 +112,21 @@ def copy_of(model: GPT2) -> GPT2:
 
 
 def habits_of(method: Method, model: GPT2, tasks: Tasks) -> Habits:
-    model, journal = copy_of(model), NoSteps()
-    learnt = list(learn_by(method.afresh(), model, tasks, 0, (), journal))
+    model, journal, read = copy_of(model), OneStep(), set[str]()
+    noted = [(task, noting(recipe, read)) for task, recipe in tasks]
+    learnt = list(learn_by(method.afresh(), model, noted, 0, (), journal))
     if len(learnt) != len(tasks):
         raise UserError(f"lifelong() in {method.path} yields {len(learnt)} times for two tasks. Yield once for each.")
     first, second = learnt
     answers_itself = bool(method.hook("predict"))
     trains_model = first.adapters is None or any(weight.requires_grad for weight in model.parameters())
     needs_router = first.adapters is not second.adapters and not answers_itself
-    return Habits(answers_itself or trains_model or overlap(first, second), needs_router, journal.was_used)
+    shares_weights = answers_itself or trains_model or overlap(first, second)
+    read |= set() if answers_itself else {"top_k"}  # which the command reads, as it scores
+    # Its file may also read a field where two toy tasks never lead it.
+    unused = [each.name for each in fields(method.fast) if each.name not in read]
+    unused = [key for key in unused if f"recipe.{key}" not in method.names_used]
+    return Habits(shares_weights, needs_router, journal.was_used, journal.had_modules, frozenset(unused))
 
 
 def can_resume(method: Method, model: GPT2, tasks: Tasks) -> bool:
@@ -121,3 +152,19 @@ def rehearse(find: Callable[[Method, GPT2, Tasks], Finding], method: Method, mod
     with suppress(Exception):  # it may count on real data, which is only slower. If the fault is its own, it recurs
         return find(method, model, [(toy, real[0][1]) for toy in TOYS])
     return find(method, model, real)
+
+
+def get_to_know(method: Method, model: GPT2, tasks: Tasks, chosen: Mapping[str, Any]) -> Habits:
+    """`chosen` has the fields of the recipe that the user has set. With one that it cannot take, it fails here."""
+
+    def try_without(keys: list[str]) -> dict[str, Any]:
+        plain = method.afresh(keys)
+        usual = {key: plain.values[key] for key in keys if key in chosen}
+        rehearse(habits_of, plain, model, [(task, replace(recipe, **usual)) for task, recipe in tasks])
+        return plain.values
+
+    if not tasks or not (method.stamp or method.constants):
+        return Habits()
+    with blaming(method.name, {**chosen, **method.constants}, try_without):
+        habits = rehearse(habits_of, method, model, tasks)
+    return habits if method.stamp else Habits()

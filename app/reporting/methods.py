@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from statistics import mean
 
-from app.reporting.compare import Group, draws_of, forgetting, headline, routed_curve, score_matrix, seeds_of
-from app.reporting.tables import has_router, mean_without_router, seconds, spread
+from app.reporting.compare import Group, draws_of, forgetting, has_voted, headline, routed_curve, score_matrix, seeds_of
+from app.reporting.tables import mean_without_router, seconds, spread
 from app.store.comparison import OlderRow
 from app.store.results import Results
 
@@ -54,7 +54,7 @@ def figures_of(run: Results) -> Figures:
         parameters=total(run, "added"),
         forgetting_named=forgetting(matrix),
         when_learnt=when_learnt if len(matrix) == len(run.tasks) else {},
-        without_router=mean_without_router(run) if has_router([run]) else None,
+        without_router=mean_without_router(run) if has_voted([run]) else None,
         steps=None if steps is None else steps / len(run.tasks),
         seconds=None if training is None else training + sum(e.times.other_seconds or 0 for e in run.entries.values()),
         kept_bytes=total(run, "kept_bytes"),

@@ -11,6 +11,7 @@ from app.reporting.compare import (
     by_order,
     caveats,
     forgetting,
+    has_voted,
     headline,
     machines_of,
     other_metric,
@@ -140,11 +141,6 @@ def alone_row(name: str, group: Group, columns: list[str]) -> list[str]:
     ]
 
 
-def has_router(group: Group) -> bool:
-    """Whether it has helped to choose labels, which shared weights have to do without."""
-    return any(score.adapters_alone is not None for run in group for score in run.named.scores.values())
-
-
 def score_table(groups: dict[str, Group]) -> Iterator[list[str]]:
     tasks = score_columns(groups.values())
     yield ["Run", "Runs", *tasks, "Mean", "Forgetting", "Backward transfer"]
@@ -153,7 +149,7 @@ def score_table(groups: dict[str, Group]) -> Iterator[list[str]]:
         final = spread([mean(headline(run.named.scores).values()) for run in group])
         measures = [spread([measure(matrix) for matrix in matrices]) for measure in (forgetting, backward_transfer)]
         yield [name, str(len(group)), *(score_cell(group, task) for task in tasks), final, *measures]
-        if has_router(group) and any(other[0].method != "adapters" for other in groups.values()):
+        if has_voted(group) and any(other[0].method != "adapters" for other in groups.values()):
             yield alone_row(name, group, tasks)
     for method in PAPER_TIMES if set(tasks) & set(PAPER_TASKS) else ():
         scores = {task: CORPORA[task].paper_scores[method] for task in PAPER_TASKS}
@@ -172,7 +168,7 @@ def routed_table(groups: dict[str, Group]) -> Iterator[list[str]]:
         is_whole = len(routed_curve(run)) == len(run.tasks)
         return [
             mean(headline(run.named.scores).values()),
-            mean_without_router(run) if has_router([run]) else None,
+            mean_without_router(run) if has_voted([run]) else None,
             mean(headline(run.routed.scores).values()),
             mean_if_known([score.router_alone for score in scores]),
             mean_if_known([score.right_task for score in scores]),

@@ -1,10 +1,11 @@
 """A method is any file that has a lifelong(). A run folder holds its name, its settings and its digest: no code."""
 
 import ast
+import copy
 import os
 import sys
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
@@ -14,6 +15,16 @@ from typing import Any
 from adapter import plugged_in
 from app.store.code import PROJECT, digest_of
 from app.store.file_format import BUILT_IN
+from app.store.method_settings import (
+    SETTER,
+    blaming,
+    cannot_be_meant,
+    check_constant,
+    names_used,
+    parse_word,
+    spelt,
+    with_setters,
+)
 from evaluate import predict
 from lamol import LamolRecipe
 from plumbing.errors import UserError
@@ -42,6 +53,12 @@ class Method:
     settings: Mapping[str, Any] = field(default_factory=dict)  # constants of its file, and fields of its recipe
     stamp: MethodStamp | None = None  # None for those that are built in
     path: Path | None = None  # None unless its file was run for this command
+    vote: bool | None = None  # the setting of that name, which is the run folder's concern and not the file's
+    names_used: frozenset[str] = frozenset()  # by its file, and by that of its lifelong()
+
+    @property
+    def word(self) -> str:
+        return spelt(self.name, {**self.settings, **({} if self.vote is None else {"vote": self.vote})})
 
     def hook(self, name: str) -> Any:
         """The file's own function of that name, if it has one. To import ours is not to have one."""
@@ -66,34 +83,23 @@ class Method:
     def recipe_settings(self) -> dict[str, Any]:
         return {each.name: self.settings[each.name] for each in fields(self.fast) if each.name in self.settings}
 
-    def afresh(self) -> "Method":
+    @property
+    def constants(self) -> dict[str, Any]:
+        return without(self.settings, self.recipe_settings)
+
+    @property
+    def values(self) -> dict[str, Any]:
+        """Of all that a setting can name."""
+        return self.home | vars(self.module) | vars(self.fast)
+
+    def afresh(self, unset: Collection[str] = ()) -> "Method":
         """With nothing left of what its functions have done to their globals."""
-        return read_method(self.path, self.settings) if self.path else self
+        return read_method(self.path, without(self.settings, unset)) if self.path else self
 
 
 def built_in(name: str) -> Method:
     """Also stands for a method whose weights need none of its code."""
     return Method(name, sys.modules[(LamolRecipe if name in BUILT_IN[1:] else Recipe).__module__])
-
-
-def spelt(name: str, settings: Mapping[str, Any]) -> str:
-    """As --method takes it."""
-    words = [f"{key}={value!r}".replace(", ", ",") for key, value in sorted(settings.items())]
-    return f"{name}:{','.join(words)}" if words else name
-
-
-def parse_word(word: str) -> tuple[str, dict[str, Any]]:
-    """ewc:STRENGTH=10,lr=1e-4 -> "ewc", {"STRENGTH": 10, "lr": 0.0001}"""
-    if "=" not in word or os.path.isfile(word):
-        return word, {}
-    name, _, settings = word.rpartition(":")
-    try:
-        call = ast.parse(f"f({settings})", mode="eval").body
-        if name and isinstance(call, ast.Call) and not call.args:
-            return name, {each.arg or "": ast.literal_eval(each.value) for each in call.keywords}
-    except (SyntaxError, ValueError, TypeError):
-        pass
-    raise UserError(f"{word} has settings that cannot be read. Write them as in ewc:STRENGTH=10,lr=1e-4.")
 
 
 def find_file(name: str) -> Path:
@@ -127,24 +133,14 @@ def own_imports(folder: Path) -> Iterator[list[ModuleType]]:
             sys.modules.update(hidden)
 
 
-def cannot_be_meant(key: str, value: Any, usual: Any) -> UserError:
-    return UserError(f"The setting {key}={value!r} cannot be meant. Give a value such as {key}={usual!r}.")
-
-
-def run_file(path: Path, settings: Mapping[str, Any]) -> tuple[ModuleType, list[ModuleType]]:
-    """A constant gets its value where it is assigned, so that whatever the file derives from it follows."""
+def run_file(
+    path: Path, setter: Callable[[str, Any], Any], keys: Collection[str]
+) -> tuple[ModuleType, list[ModuleType]]:
+    """The constants of these `keys` get their values from the `setter`."""
     module = ModuleType("<method>")
-    module.__file__ = str(path)
+    vars(module).update({"__file__": str(path), SETTER: setter})
     try:
-        tree = ast.parse(path.read_bytes(), path)
-        for node in tree.body:
-            if isinstance(node, ast.Assign | ast.AnnAssign):
-                target = node.targets[0] if isinstance(node, ast.Assign) else node.target
-                if isinstance(target, ast.Name) and target.id in settings:
-                    value, usual = settings[target.id], getattr(node.value, "value", None)
-                    if isinstance(usual, int | float) and not isinstance(value, int | float):
-                        raise cannot_be_meant(target.id, value, usual)
-                    node.value = ast.parse(repr(value), mode="eval").body
+        tree = with_setters(ast.parse(path.read_bytes(), path), keys)
         with own_imports(path.parent) as helpers:
             sys.modules[module.__name__] = module  # where a dataclass looks for it
             exec(compile(tree, path, "exec"), vars(module))
@@ -158,36 +154,25 @@ def run_file(path: Path, settings: Mapping[str, Any]) -> tuple[ModuleType, list[
     return module, helpers
 
 
-def can_replace(value: Any, usual: Any) -> bool:
-    if isinstance(usual, tuple):
-        return isinstance(value, tuple) and len(value) == len(usual) and all(map(can_replace, value, usual))
-    if type(usual) in (int, float):
-        return type(value) in (int, type(usual)) and 0 <= value < float("inf")
-    return usual is None or type(value) is type(usual)
-
-
-def check_recipe(method: Method) -> None:
-    if not {each.name for each in fields(Recipe)} <= set(getattr(method.fast, "__dataclass_fields__", ())):
-        raise UserError(f"FAST in {method.path} is no recipe. Make it from train.py's, or give it another name.")
-    for key, value in method.recipe_settings.items():
-        usual = 100 if key == "steps" else getattr(method.fast, key)
-        if not can_replace(value, usual) or (value == 0 and key in ("epochs", "steps", "batch_size", "share", "top_k")):
-            raise cannot_be_meant(key, value, usual)
-
-
 def read_method(path: Path, settings: Mapping[str, Any]) -> Method:
-    module, helpers = run_file(path, settings)
+    def users_value(key: str, usual: Any) -> Any:
+        check_constant(key, settings[key], usual)
+        return copy.deepcopy(settings[key])  # the method may change a list
+
+    module, helpers = run_file(path, users_value, settings)
     if not callable(getattr(module, "lifelong", None)):
         raise UserError(f"{path} has no lifelong(), so it is no method. Write one, or name another file.")
     name = next((name for script, name in SCRIPT_METHODS.items() if script.resolve() == path), None)
     method = Method(name or path.stem + ".py" * (path.stem in BUILT_IN), module, settings, path=path)
-    check_recipe(method)
-    for key in sorted(settings.keys() - method.recipe_settings.keys()):
-        homes = [vars(each) for each in helpers if each is module or vars(each) is method.home]
+    if not {each.name for each in fields(Recipe)} <= set(getattr(method.fast, "__dataclass_fields__", ())):
+        raise UserError(f"FAST in {method.path} is no recipe. Make it from train.py's, or give it another name.")
+    homes = [vars(each) for each in helpers if each is module or vars(each) is method.home]
+    for key in sorted(method.constants):
         if not any(key in home for home in homes):
             raise UserError(f"{key} is neither a constant in {path} nor a field of its recipe. Check its spelling.")
         for home in homes:
-            home[key] = settings[key]
+            home[key] = users_value(key, home.get(key))
+    method = replace(method, names_used=names_used(Path(home["__file__"]) for home in homes))
     if name:
         return method
     digest = digest_of(Path(str(each.__file__)) for each in helpers)
@@ -195,10 +180,18 @@ def read_method(path: Path, settings: Mapping[str, Any]) -> Method:
     return replace(method, stamp=MethodStamp(method.name, digest, path.parent == EXAMPLES.resolve(), hooks))
 
 
+def without(settings: Mapping[str, Any], keys: Collection[str]) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if key not in keys}
+
+
 def load_method(word: str) -> Method:
     """The one that a user names."""
     name, settings = parse_word(word)
-    return read_method(find_file(name), settings)
+    if not isinstance(vote := settings.pop("vote", None), bool | None):
+        raise cannot_be_meant("vote", vote, True)
+    path = find_file(name)
+    with blaming(name, settings, lambda keys: read_method(path, without(settings, keys)).values):
+        return replace(read_method(path, settings), vote=vote)
 
 
 def method_to_open(folder: Path, stamp: MethodStamp, settings: Mapping[str, Any], word: str | None) -> Method:
