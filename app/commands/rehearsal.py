@@ -4,6 +4,7 @@ The first task alone cannot show what they share, and yet it has to be stored an
 """
 
 import copy
+import gc
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -22,6 +23,7 @@ from evaluate import Learnt
 from gpt2 import GPT2
 from plumbing.devices import seeded
 from plumbing.errors import UserError
+from plumbing.process import release_freed_memory
 from plumbing.tensors import tensor_digest
 from train import Journal
 
@@ -149,9 +151,13 @@ def can_resume(method: Method, model: GPT2, tasks: Tasks) -> bool:
 def rehearse(find: Callable[[Method, GPT2, Tasks], Finding], method: Method, model: GPT2, tasks: Tasks) -> Finding:
     """On copies of the model and of the method, so that nothing is left of it. A spring pulls from the second step."""
     real = [(task, replace(recipe, steps=2)) for task, recipe in [*tasks, *tasks][:2]]
-    with suppress(Exception):  # it may count on real data, which is only slower. If the fault is its own, it recurs
-        return find(method, model, [(toy, real[0][1]) for toy in TOYS])
-    return find(method, model, real)
+    try:
+        with suppress(Exception):  # it may count on real data, which is only slower. If the fault is its own, it recurs
+            return find(method, model, [(toy, real[0][1]) for toy in TOYS])
+        return find(method, model, real)
+    finally:
+        gc.collect()  # a tuned model refers to itself, so its copy would stay in memory through the training
+        release_freed_memory()
 
 
 def get_to_know(method: Method, model: GPT2, tasks: Tasks, chosen: Mapping[str, Any]) -> Habits:
