@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import is_dataclass
 from pathlib import Path
+from textwrap import shorten
 from types import ModuleType
 from typing import Any
 
@@ -100,6 +101,6 @@ def blaming(
                 continue
             wrong, right = (as_text({key: values[key] for key in keys}) for values in (given, usual))
             kind = "a whole number" if all(type(usual[key]) is int for key in keys) else "a value"
-            reason = " ".join(f"{type(error).__name__}: {error}".split())[:100]
+            reason = shorten(f"{type(error).__name__}: {error}", 120, placeholder=" ...")
             raise UserError(f"{name} cannot run with {wrong} ({reason}). Give {kind} such as {right}.") from None
         raise
