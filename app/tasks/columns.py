@@ -5,7 +5,7 @@ Every column is accounted for: it is used, or if it holds text it is named in th
 
 import json
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -125,19 +125,23 @@ def other_items(records: list[Record], columns: Columns) -> list[str]:
     ]
 
 
-def unused_texts(record: Record, columns: Columns) -> Iterator[str]:
-    """The columns that hold text and are not used, and the paths of such texts in those that are used in part."""
+def unused_texts(records: list[Record], columns: Columns) -> dict[str, str]:
+    """Each unused column with text, and the path of each unused text in a column that is used, with its first place."""
     used = [fold(column) for column in columns.values()]
-    for name, value in record.fields.items():
-        if name == "history" and history_of(record):
-            continue
-        if not any(f"{column}.".startswith(f"{fold(name)}.") for column in used):
-            yield from [name] * any(texts_in(value))
-        elif isinstance(value, list | dict):
-            for path, _ in texts_in(value, name):
-                # As as_answers() reads them, from a list or from under "text".
-                if not any(re.fullmatch(rf"{re.escape(column)}(\.\d+|\.text)*", fold(path)) for column in used):
-                    yield path
+    names = {name for record in records for name in record.fields}
+    in_use = {name for name in names if any(f"{column}.".startswith(f"{fold(name)}.") for column in used)}
+    # As as_answers() reads them, from a list or from under "text".
+    read = re.compile(rf"({'|'.join(map(re.escape, used))})(\.\d+|\.text)*")
+    places = {}
+    for record in reversed(records):
+        for name, value in record.fields.items():
+            if name == "history" and history_of(record):
+                continue
+            if name not in in_use and any(texts_in(value)):
+                places[name] = record.place
+            elif name in in_use and isinstance(value, list | dict):
+                places |= {path: record.place for path, _ in texts_in(value, name) if not read.fullmatch(fold(path))}
+    return places
 
 
 def column_names(records: list[Record], given: Columns) -> list[str]:
@@ -292,8 +296,7 @@ def entries_of(
         entries.append(Entry(as_written, context, question, tuple(dict.fromkeys(some))))
     if "context" in columns and "context" not in given:
         check_repeats(columns, entries)
-    unused = {name: record.place for record in flat[::-1] for name in unused_texts(record, columns)}
-    if unused:
+    if unused := unused_texts(flat, columns):
         shown = ", ".join(f"{name[:40]!r} ({place})" for name, place in list(unused.items())[:30])
         notes.append(f"{len(unused)} column(s) hold text and are not used: {shown}")
     return columns, entries
