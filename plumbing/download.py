@@ -108,7 +108,7 @@ def fetch(url: str, path: Path, note: Path, headers: Mapping[str, str], name: st
                 for block in response.raw.stream(BLOCK, decode_content=True):
                     file.write(block)
                     progress.update(file.tell() // MEGABYTE, len(block) / MEGABYTE)
-                progress.update(math.ceil(size / MEGABYTE), work=0)
+                progress.update(math.ceil(file.tell() / MEGABYTE), work=0)
                 break
             except HTTPError:
                 if not tries_left:
