@@ -13,25 +13,24 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from app.commands.ahead import check_ahead
-from app.commands.answering import LoadedRun, Reply, as_example, reply_to
-from app.commands.bounds import check_bounds
-from app.commands.flags import as_words, path, program
-from app.commands.opening import load_run
-from app.commands.report import report
-from app.store.code import ADDITIONS, SCRIPTS, code_digest
-from app.store.method import load_method
-from app.store.results import Results
-from app.tasks.builtin import CORPORA, SAMPLE_FOLDER, DataFolder, find_data
+from app.answer import LoadedRun, Reply, as_example, reply_to
+from app.ask import load_run
+from app.bounds import check_bounds
+from app.flags import as_words, program
+from app.method.code import ADDITIONS, SCRIPTS, code_digest
+from app.method.method import load_method
+from app.report_command import report
+from app.stream import check_ahead, learn_stream
+from app.tasks.builtin import CORPORA, SAMPLE_FOLDER, DataFolder
 from app.tasks.names import parse_task
 from app.tasks.own_files import OwnFiles
 from app.tasks.own_task import OwnTask
 from data import Example, Task
+from plumbing.datasets import find_data
 from plumbing.errors import BadArgument, UserError
 from plumbing.files import text_digest
 from plumbing.probe import pick_device
 from plumbing.process import explained
-from train import main as train_main
 
 __all__ = [
     "LoadedRun",
@@ -61,9 +60,8 @@ def without_help(words: list[str], function: str, script: str) -> list[str]:
 def learn(folder: str | Path, *tasks: str | Path, **flags: object) -> dict[str, dict[str, float]]:
     """`python train.py --out FOLDER --tasks TASKS`, with `batch_size=8` for `--batch-size 8`. Returns the scores."""
     words = as_words(out=folder, tasks=tasks, **flags)
-    train_main(without_help(words, "learn", "train"))
-    results = Results.read(path(str(folder)) / "results.json", None)
-    return {task: score.percents for task, score in results.named.scores.items()}
+    run = learn_stream("train", without_help(words, "learn", "train"))
+    return {task: dict(score.percents) for task in run.cards if (score := run.shown(task))}
 
 
 @torch.inference_mode(False)
@@ -89,14 +87,16 @@ def method_digest(method: str | Path) -> str:
 
 
 @explained()
-def load_task(name_or_file: str | Path, split: str = "train", sample: bool = False) -> Task:
+def load_task(
+    name_or_file: str | Path, split: str = "train", sample: bool = False, data_dir: str | Path | None = None
+) -> Task:
     """One split of whatever `--tasks` takes, read and held out as the commands do it."""
     if split not in ("train", "dev", "test"):
         raise BadArgument(f'split is "train", "dev" or "test", not {split!r}')
     name, files = parse_task(str(name_or_file))
     if not files and name not in CORPORA:
         raise UserError(f"{name!r} is no file, and none of {', '.join(CORPORA)}. Check the spelling.")
-    built_in = DataFolder(SAMPLE_FOLDER if sample else find_data(), may_download=not sample)
+    built_in = DataFolder(SAMPLE_FOLDER if sample else find_data(data_dir), may_download=not sample)
     source = OwnTask(OwnFiles(files, {})) if files else built_in
     source.check(name, split)
     return Task(name, source.read(name, split), source.grading(name).labels)

@@ -1,6 +1,6 @@
 """Tables and plots from runs, with the paper's figures where it has any: `python report.py RUN...`."""
 
 if __name__ == "__main__":
-    from app.commands.report import main
+    from app.report_command import main
 
     main()

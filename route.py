@@ -9,7 +9,6 @@ on the order of the tasks.
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import product
 from typing import NamedTuple
 
 import torch
@@ -25,9 +24,7 @@ from plumbing.errors import NoRoom
 
 DEPTHS = (1 / 12, 4 / 12, 8 / 12)  # the shares of the blocks after which states are taken
 N_TEXTS, N_PER_LABEL = 500, 200  # to measure of an open task, and of a label
-N_FIRST_TOKENS = 64  # statistics that have no length of their own were made from so much of each text
 TO_SPHERE = 0.01  # how far the covariance is shrunk, since so few texts cannot fix one of 2,304 x 2,304
-SHRINKAGE = 0.1  # the same, where a task has only one mean at one depth: see unpack()
 N_CANDIDATES = 3  # the router's labels that compete with the adapters' own
 NEAR_TIE = 0.05  # between tasks, a label competes if its cosine is within this of the best
 ANGLE_WEIGHT = 50  # and its cosine, times this, is added to its own adapters' log probability
@@ -44,12 +41,15 @@ def without_middle(tokens: list[int], room: int) -> list[int]:
     return tokens if len(tokens) <= room else tokens[: room // 2] + tokens[room // 2 - room :]
 
 
-@torch.no_grad()
-def mean_states(model: GPT2, texts: Sequence[str], length: int | None, shares: Sequence[float] = ()) -> Tensor:
+def mean_states(model: GPT2, texts: Sequence[str], length: int, shares: Sequence[float] = ()) -> Tensor:
     """Each text's mean state at the DEPTHS, or at other `shares`, with no adapters plugged in. (texts, depths, C)"""
+    return states_of(model, [without_middle(tokenize(model, text), length) for text in texts], shares)
+
+
+@torch.no_grad()
+def states_of(model: GPT2, tokenized: Sequence[list[int]], shares: Sequence[float] = ()) -> Tensor:
     # The state at position 0 is huge whatever the token, so EOS takes that place and is left out of the mean.
-    tokenized = (tokenize(model, text) for text in texts)
-    sequences = [(model.eos, *(without_middle(t, length) if length else t[:N_FIRST_TOKENS])) for t in tokenized]
+    sequences = [(model.eos, *tokens) for tokens in tokenized]
     distinct = sorted(set(sequences), key=lambda sequence: (len(sequence), sequence))
     depths = [round(share * len(model.h)) for share in shares or DEPTHS]
     means = list[Tensor]()
@@ -112,14 +112,12 @@ def route_statistics(model: GPT2, task: Task) -> dict[str, Tensor]:
     return found
 
 
-def unpack(stored: Mapping[str, Tensor], view: str, used: slice) -> tuple[Tensor, Tensor]:
-    """A task's means, and the lower triangle of its covariance, for the `used` features."""
-    if "labels" not in stored:  # files may also hold a single mean and a whole covariance, for the middle depth alone
-        return stored[f"{view}.mean"][None], stored[f"{view}.covariance"].tril()
+def unpack(stored: Mapping[str, Tensor], view: str) -> tuple[Tensor, Tensor]:
+    """A task's means, and the lower triangle of its covariance."""
     view = view if f"{view}.means" in stored else "context"
     means = stored[f"{view}.means"]
     lower = torch.ones(means.size(1), means.size(1), dtype=torch.bool).tril()
-    return means[:, used], torch.zeros(lower.shape).masked_scatter(lower, stored[f"{view}.triangle"])[used, used]
+    return means, torch.zeros(lower.shape).masked_scatter(lower, stored[f"{view}.triangle"])
 
 
 class Nearest(NamedTuple):
@@ -133,44 +131,39 @@ class Router:
         self.model = model
         self.by_task = dict(sorted(by_task.items()))
         self.context_only = context_only
-        self.labels = [
-            (task, int(place)) for task, stored in self.by_task.items() for place in stored.get("labels", [-1])
-        ]
+        self.labels = [(task, int(place)) for task, stored in self.by_task.items() for place in stored["labels"]]
         self.is_closed = torch.tensor([place >= 0 for _, place in self.labels])
-        self.lengths = [int(by_task[task].get("length", 0)) or None for task, _ in self.labels]
-        C = model.config.n_embd
-        self.is_whole = all("labels" in stored for stored in by_task.values())
-        self.used: slice = slice(None) if self.is_whole else slice(C, 2 * C)  # the features that every task has
+        self.length = max(int(stored["length"]) for stored in by_task.values())
         self.spaces: dict[str, tuple[Tensor, Tensor]] = {}  # by view
-        self.features: dict[tuple[str, int | None], Tensor] = {}  # by text and length. Routers may share these
+        self.features: dict[tuple[str, int], Tensor] = {}  # by text and length. Routers may share these
 
     def view_of(self, example: Example) -> str:
         return "context" if self.context_only or not example.question else "question_and_context"
 
-    def space(self, view: str) -> tuple[Tensor, Tensor]:
+    def space(self, view: str, shrinkage: float = TO_SPHERE) -> tuple[Tensor, Tensor]:
         """The root of the tasks' mean covariance, and all their labels' whitened means (L, F)."""
         means = []
         pooled = torch.zeros((), dtype=torch.double)
         for stored in self.by_task.values():
-            of_task, covariance = unpack(stored, view, self.used)
+            of_task, covariance = unpack(stored, view)
             means.append(of_task)
             pooled = pooled + covariance.double() / len(self.by_task)
-        root = root_of(pooled, TO_SPHERE if self.is_whole else SHRINKAGE)
+        root = root_of(pooled, shrinkage)
         return root, whitened(torch.cat(means), root)
+
+    def features_of(self, texts: Sequence[str]) -> Tensor:  # (texts, F)
+        if new := [text for text in texts if (text, self.length) not in self.features]:
+            for text, states in zip(new, mean_states(self.model, new, self.length), strict=True):
+                self.features[text, self.length] = states
+        return torch.stack([self.features[text, self.length] for text in texts]).flatten(1)
 
     def measure(self, examples: Sequence[Example], compare: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
         """`compare` the examples' whitened features (rows, F) with the labels' means (L, F). Returns (examples, L)."""
         found = torch.empty(len(examples), len(self.labels), dtype=torch.double)
-        for view, length in product(set(map(self.view_of, examples)), set(self.lengths)):
+        for view in set(map(self.view_of, examples)):
             rows = [row for row, example in enumerate(examples) if self.view_of(example) == view]
-            texts = [VIEWS[view](examples[row]) for row in rows]
-            if new := [text for text in texts if (text, length) not in self.features]:
-                self.features |= zip(product(new, [length]), mean_states(self.model, new, length), strict=True)
             root, means = self.spaces[view] = self.spaces.get(view) or self.space(view)
-            x = torch.stack([self.features[text, length] for text in texts]).flatten(1)[:, self.used]
-            values = compare(whitened(x, root), means)
-            # A label is compared with as much of a text as its own mean was made from.
-            found[rows] = torch.where(torch.tensor([own == length for own in self.lengths]), values, found[rows])
+            found[rows] = compare(whitened(self.features_of([VIEWS[view](examples[row]) for row in rows]), root), means)
         return found
 
     def cosines(self, points: Tensor, means: Tensor) -> Tensor:
@@ -184,13 +177,14 @@ class Router:
         A new text lies less far out than those that made a mean, so among like labels the distance favours the
         central ones. The angle does not.
         """
+        distances, cosines = (self.measure(examples, by) for by in (torch.cdist, self.cosines))  # each (examples, L)
+        best = cosines.argsort(dim=1, descending=True, stable=True)[:, :N_CANDIDATES].tolist()
         found = []
-        for distances, cosines in zip(*(self.measure(examples, by) for by in (torch.cdist, self.cosines)), strict=True):
-            columns = [int(distances.argmin())]
-            if self.is_closed[columns[0]]:
-                best = cosines.argsort(descending=True, stable=True)[:N_CANDIDATES].tolist()
-                columns = [column for column in best if cosines[column] >= cosines.max() - NEAR_TIE]
-            found.append({Nearest(*self.labels[c], float(distances[c])): float(cosines[c]) for c in columns})
+        for row, (distance, cosine) in enumerate(zip(distances.tolist(), cosines.tolist(), strict=True)):
+            columns = [distance.index(min(distance))]
+            if self.labels[columns[0]][1] >= 0:
+                columns = [column for column in best[row] if cosine[column] >= cosine[best[row][0]] - NEAR_TIE]
+            found.append({Nearest._make([*self.labels[c], distance[c]]): cosine[c] for c in columns})
         return found
 
     def __call__(self, examples: Sequence[Example]) -> list[Nearest]:
@@ -243,16 +237,24 @@ def answer_log_probs(model: GPT2, learnt: Learnt, examples: Sequence[Example]) -
 
 
 def choose_tasks(
-    model: GPT2, learnt_of: Callable[[str], Learnt], examples: Sequence[Example], shortlists: list[dict[Nearest, float]]
+    model: GPT2,
+    learnt_of: Callable[[str], Learnt],
+    examples: Sequence[Example],
+    shortlists: list[dict[Nearest, float]],
+    weigh: Callable[[GPT2, Learnt, Sequence[Example]], Tensor] | None = None,  # in place of answer_log_probs()
 ) -> list[Nearest]:
     """Where labels of several tasks nearly tie, each task's adapters say how likely they find their own."""
     scores = [{rival: ANGLE_WEIGHT * cosine for rival, cosine in shortlist.items()} for shortlist in shortlists]
-    disputed = [row for row, shortlist in enumerate(shortlists) if len({rival.task for rival in shortlist}) > 1]
-    for task in sorted({rival.task for row in disputed for rival in shortlists[row]}):
+    disputes: dict[str, list[tuple[int, Nearest]]] = {}  # by task, each row in which it has a rival, with its label
+    for row, shortlist in enumerate(shortlists):
+        for rival in shortlist if len({rival.task for rival in shortlist}) > 1 else ():
+            disputes.setdefault(rival.task, []).append((row, rival))
+    for task, own in sorted(disputes.items()):
         learnt = learnt_of(task)
-        own = [(row, r) for row in disputed for r in shortlists[row] if r.task == task]
         answered = [replace(examples[row], answers=(learnt.form.labels[rival.label],)) for row, rival in own]
-        for (row, rival), log_prob in zip(own, answer_log_probs(model, learnt, answered).tolist(), strict=True):
+        for (row, rival), log_prob in zip(
+            own, (weigh or answer_log_probs)(model, learnt, answered).tolist(), strict=True
+        ):
             scores[row][rival] += log_prob
     return [max(of_row, key=of_row.__getitem__) for of_row in scores]
 

@@ -15,9 +15,9 @@ from unittest.mock import patch
 
 import torch
 
-from app.commands.answering import LoadedRun
-from app.commands.bounds import count
-from app.store.hardware import hardware
+from app.answer import LoadedRun
+from app.bounds import count
+from app.run.backbone import hardware
 from bench.harness import Apart, Steps, cut, length, parser_for, print_ratios, read_run, workload
 from bench.sides import CPU, Ours, Peer, peer_precisions
 from data import batches
@@ -72,7 +72,7 @@ def race(loaded: LoadedRun, task: str, flags: Namespace, device: torch.device) -
     by_length = cut(sorted(examples, key=length), len(steps[0]))
     at_random = cut(random.Random(0).sample(examples, len(examples)), len(steps[0]))
 
-    files = loaded.run.manifest.model, loaded.run.weights.path(task)
+    files = loaded.run.model_place, loaded.run.weights.path(task)
     precisions = peer_precisions(device)
     # In bfloat16 the two sides round differently, which changes some answers.
     tolerance, most_changed = (1e-3, 0.0) if precisions == ["float32"] else (0.1, 0.1)
@@ -116,7 +116,7 @@ def race(loaded: LoadedRun, task: str, flags: Namespace, device: torch.device) -
     for name, values in speeds.items():
         print(f"  {name:<26} {median(values):6.2f} ({min(values):.2f} to {max(values):.2f})")
     train, grouped, shuffled, answers, their_answers = map(median, speeds.values())
-    shape = loaded.run.records[task].settings.shape
+    shape = loaded.run.cards[task].settings.shape
     assert shape
     flops = useful_flops(loaded.model, shape[0], steps) * train / len(examples)
     tried = ", ".join(f"{size}: {len(questions) / seconds:.2f}" for size, (_, seconds) in trials.items())
@@ -143,15 +143,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     with command():
         if not find_spec("adapters") or not find_spec("transformers"):
             raise UserError("The peer is not installed. Run: pip install -r requirements-dev.txt")
-        loaded = read_run(flags.run, flags.data_dir, CPU)
-        if any(record.settings.shape and 0 in record.settings.shape[0] for record in loaded.run.records.values()):
+        loaded = read_run(flags.run, CPU)
+        if any(record.settings.shape and 0 in record.settings.shape[0] for record in loaded.run.cards.values()):
             raise UserError(f"{flags.run} leaves an adapter out. The comparison needs a run with both.")
         device = pick_device(flags.device)
         # A CPU that has bfloat16 is timed in float32 too, since most laptops have only that.
         for settings in [{}, {"LIFELONG_PLAIN_CPU": "1"}][: 1 + (device == CPU and has_bfloat16(device))]:
             with patch.dict(os.environ, settings):
                 print(f"\nOn {hardware(device)}")
-                print_ratios({task: race(loaded, task, flags, device) for task in loaded.run.records})
+                print_ratios({task: race(loaded, task, flags, device) for task in loaded.run.cards})
 
 
 if __name__ == "__main__":

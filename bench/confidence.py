@@ -8,17 +8,20 @@ from statistics import mean
 
 import numpy as np
 
-from app.commands.answering import LoadedRun, find_routes, respond
-from app.commands.bounds import count
-from app.commands.flags import DATA_DIR_HELP
-from app.tasks.builtin import DataFolder, find_data
+from app.answer import LoadedRun, find_routes, respond
+from app.bounds import count
+from app.flags import DATA_DIR_HELP
+from app.run.facts import Way
+from app.run.sources import Sources
+from app.tasks.builtin import DataFolder
 from app.tasks.names import parse_task
 from app.tasks.own_files import OwnFiles
 from app.tasks.own_task import OwnTask
 from app.tasks.source import load
-from app.tasks.splits import subset
+from app.unseen import Unseen
 from bench.harness import read_run
 from data import Example
+from plumbing.datasets import find_data
 from plumbing.probe import pick_device
 from plumbing.process import command
 
@@ -51,9 +54,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--data-dir", metavar="DIR", help=DATA_DIR_HELP)
     flags = parser.parse_args(argv)
     with command():
-        loaded = read_run(flags.run, flags.data_dir, pick_device(None))
+        loaded = read_run(flags.run, pick_device(None))
         built_in = DataFolder(find_data(flags.data_dir))
-        by_task = {task: subset(loaded.run.data.examples(task, flags.split)[0], flags.limit) for task in loaded.tasks}
+        unseen = Unseen(Sources(loaded.run, flags.data_dir))
+        by_task = {task: unseen.of(task, Way(flags.split, rows=flags.limit)).examples for task in loaded.tasks}
         answered = ask(loaded, [example for some in by_task.values() for example in some])
         known, right, wrong = ([v for v, ok in answered if ok in kind] for kind in ({True, False}, {True}, {False}))
         for low, high in pairwise(BANDS):

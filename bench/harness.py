@@ -12,11 +12,12 @@ from typing import Any
 
 import torch
 
-from app.commands.answering import LoadedRun
-from app.commands.bounds import count
-from app.store.backbone import Backbone
-from app.store.method import built_in
-from app.store.run import Run
+from app.answer import LoadedRun
+from app.bounds import count
+from app.method.method import ADAPTERS, of_script
+from app.run.backbone import Backbone
+from app.run.folder import Run
+from app.run.sources import Sources
 from app.tasks.source import load
 from data import Encoded, encode_all, plan_epoch
 
@@ -73,8 +74,8 @@ def parser_for(name: str, description: str | None, steps: int, answers: int) -> 
     return parser
 
 
-def read_run(folder: Path, data_dir: str | None, device: torch.device) -> LoadedRun:
-    run = Run(folder, built_in("adapters"), data_dir)
+def read_run(folder: Path, device: torch.device) -> LoadedRun:
+    run = Run(folder, of_script(ADAPTERS))
     run.require()
     return LoadedRun(run, Backbone(run, None, device).model)
 
@@ -97,8 +98,8 @@ def windows(ordered: list[Encoded], n_windows: int, size: int) -> list[Encoded]:
 def workload(loaded: LoadedRun, task: str, flags: argparse.Namespace) -> tuple[Steps, list[Encoded]]:
     """Training steps, from short examples to long ones and shuffled as train.py would, and test examples."""
     run = loaded.run
-    record = run.records[task]
-    source = run.data.source(task, record.settings.sample)
+    record = run.cards[task]
+    source = Sources(run, flags.data_dir).last(task)
     recipe = record.settings.recipe
     size, share = recipe.batch_size, recipe.share
     train, test = (encode_all(loaded.model, record.form, load(source, task, split)[0]) for split in ("train", "test"))

@@ -10,9 +10,9 @@ from pathlib import Path
 from unittest.mock import patch
 
 from api import learn
-from app.commands.bounds import count
-from app.store import weights
-from app.store.results import finished_results
+from app.bounds import count
+from app.report.runs import finished_results
+from app.run import weights
 from app.tasks import own_files
 from bench.scaling import write_small_model
 from plumbing.files import write_json_lines
@@ -45,7 +45,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                 learn(run, Path(scratch, "rows"), parts=n_parts, epochs=1, model=model, device=flags.device)
             seconds = time.monotonic() - started
             stages = finished_results(run).routed.stages
-            scored = sum(len(stage.scores) for stage in stages)
+            scored = sum(map(len, stages))
             print(f"{n_parts:5}{scored:18}{reads.call_count:19}{parses.call_count:14}{seconds:9.1f}")
 
 

@@ -4,15 +4,16 @@ import argparse
 from collections.abc import Sequence
 from statistics import mean
 
-from app.commands.bounds import count
-from app.commands.flags import DATA_DIR_HELP
-from app.tasks.builtin import DataFolder, find_data
+from app.bounds import count
+from app.flags import DATA_DIR_HELP
+from app.tasks.builtin import DataFolder
 from app.tasks.names import parse_task
 from app.tasks.own_files import OwnFiles
 from app.tasks.own_task import OwnTask
 from app.tasks.source import Source, load
 from data import Task
 from gpt2 import load_gpt2
+from plumbing.datasets import find_data
 from plumbing.probe import pick_device
 from plumbing.process import command
 from route import Router, route_statistics

@@ -14,12 +14,13 @@ from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import asdict
 from pathlib import Path
 
-from app.commands.bounds import count
-from app.commands.flags import DATA_DIR_HELP
-from app.store.results import finished_results
-from app.tasks.builtin import DataFolder, find_data
+from app.bounds import count
+from app.flags import DATA_DIR_HELP
+from app.report.runs import finished_results
+from app.tasks.builtin import DataFolder
 from bench.harness import Apart
 from gpt2 import GPT2, Config
+from plumbing.datasets import find_data
 from plumbing.files import write_json
 from plumbing.hub import find_model
 from plumbing.process import command

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch.nn.attention import sdpa_kernel
 
 from adapter import plugged_in, restore
-from app.store.file_format import load_tensors
-from app.store.learnt import weights_of
-from app.store.record import TaskRecord
+from app.run.envelope import load_tensors
+from app.run.learnt import weights_of
+from app.run.older import read_card
 from data import Encoded, detokenize
 from evaluate import answer
 from gpt2 import load_gpt2
@@ -34,7 +34,7 @@ class Side(ABC):
 
     def read(self, adapter_path: Path) -> dict[str, Tensor]:
         tensors, stored = load_tensors(adapter_path, "adapter")
-        record = TaskRecord.read(stored)
+        record = read_card(stored)
         assert isinstance(record.settings.recipe, AdapterRecipe)
         self.recipe, self.limit, self.labels = record.settings.recipe, record.form.answer_limit, record.form.labels
         return weights_of(tensors)

@@ -14,15 +14,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from api import learn
-from app.commands.bounds import count
-from app.commands.flags import DATA_DIR_HELP
-from app.store.file_format import build
-from app.store.results import finished_results
-from app.store.texts import predictions_path
-from app.tasks.builtin import DataFolder, find_data
+from app.bounds import count
+from app.flags import DATA_DIR_HELP
+from app.report.runs import finished_results
+from app.run.envelope import build
+from app.run.texts import predictions_name
+from app.tasks.builtin import DataFolder
 from app.tasks.names import files_at
 from app.tasks.own_files import OwnFiles
 from data import Example
+from plumbing.datasets import find_data
 from plumbing.errors import UserError
 from plumbing.files import read_json_lines, write_json_lines
 from plumbing.process import command
@@ -113,7 +114,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             learn(flags.out / name, f"mine={','.join(map(str, paths))}", split=flags.split, model=flags.model)
             score = finished_results(flags.out / name).named.scores["mine"]
             answered = read_json_lines(
-                predictions_path(flags.out / name, "mine", score.setup)
+                flags.out / name / "predictions" / predictions_name("mine", score.way)
             )  # those that were scored
             scored = [build(Example, row) for row in answered]
             table[name] = [

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from statistics import median
 
-from app.commands.bounds import count
-from app.store.run import Run
+from app.bounds import count
+from app.run.folder import Run
 from plumbing.process import command
 
 ASK = Path(__file__).resolve().parent.parent / "ask.py"

@@ -6,21 +6,26 @@ It trains an ordinary run folder for each method, draw, order and seed, and prin
 
 import argparse
 import hashlib
+import io
 import json
 import math
+import os
 import random
 import re
 import shutil
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import redirect_stdout
+from contextlib import redirect_stderr, redirect_stdout, suppress
+from functools import cache
 from importlib import import_module
 from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from api import UserError, check_settings, learn, method_digest, print_report
+from filelock import FileLock
+
+from api import UserError, check_settings, learn, load_task, method_digest, print_report
 from examples.fewshot import DRAWS, SETS, task_folder
 
 SAMPLE_TASKS = ("sst", "woz", "amazon")
@@ -37,38 +42,57 @@ def orders_of(tasks: Sequence[str], n: int) -> list[list[str]]:
     return orders
 
 
-def planned_runs(flags: argparse.Namespace) -> Iterator[tuple[str, list[str], dict[str, Any]]]:
+def data_digest(tasks: Sequence[str], flags: argparse.Namespace) -> str:
+    """Of the rows as they are today, wherever their files are. A fault in those is left for the training to tell."""
+    found = []
+    for task, split in product(tasks, ("train", flags.split)):
+        with suppress(UserError), redirect_stderr(io.StringIO()):
+            found.append(load_task(task, split, flags.sample, flags.data_dir))
+    return hashlib.sha256(ascii(found).encode()).hexdigest()
+
+
+def planned_runs(flags: argparse.Namespace, methods: Sequence[str]) -> Iterator[tuple[str, list[str], dict[str, Any]]]:
     """Each run's name, and the tasks and flags of train.py for it."""
     same = {key: vars(flags)[key] for key in ("sample", "split", "rows", "steps", "model", "data_dir")}
-    methods = {word: method_digest(word) for word in flags.methods if not word.endswith(".json")}
-    for (method, digest), draw in product(methods.items(), dict.fromkeys(flags.draws)):
+    digests = {method: method_digest(method) for method in methods}
+    digest_of_data = cache(lambda *tasks: data_digest(tasks, flags))
+    for (method, digest), draw in product(digests.items(), dict.fromkeys(flags.draws)):
         stream = [*list(SETS)[draw:], *list(SETS)[:draw]]  # as in the benchmark, each draw has an order of its own
         names = flags.tasks or (SAMPLE_TASKS if flags.sample else stream)
         if draw and SETS.keys().isdisjoint(names):
             raise UserError(f"Only {', '.join(SETS)} have several draws. Vary --seeds for other tasks.")
         words = [str(task_folder(flags.data, draw, name, flags.data_dir)) if name in SETS else name for name in names]
         for (order, tasks), seed in product(enumerate(orders_of(words, flags.orders)), dict.fromkeys(flags.seeds)):
-            # Other flags or an edit of the code make another experiment, which must not find this one's folder.
-            mark = hashlib.sha256(repr((digest, tasks, same)).encode()).hexdigest()[:6]
+            # Other flags, code or data make another experiment, which must not find this one's folder.
+            mark = hashlib.sha256(repr((digest, digest_of_data(*words), tasks, same)).encode()).hexdigest()[:6]
             short = re.sub(r"[^\w.]+", "-", re.split(r"[/\\]", method)[-1].replace(".py", "")).strip(".-")[:60]
             own = {"method": method, "seed": seed, "draw": None if SETS.keys().isdisjoint(names) else draw}
             yield f"{short}-draw{draw}-order{order}-seed{seed}-{mark}", tasks, same | own
 
 
-def items_in(paths: Sequence[Path]) -> list[Any]:
-    """What --save writes: the results of each run, and the items of each saved file."""
+def identity(run: Any) -> str:
+    """Its weights, and the rows that they were scored on. A run that is repeated has only other times."""
+    if not isinstance(run, dict) or "scoring" not in run:
+        return json.dumps(run)
+    return json.dumps([run["sha256"], [(how["sha256"], how["top_k"]) for how in run["scoring"].values()]])
+
+
+def runs_in(paths: Sequence[Path]) -> dict[str, Any]:
+    """Each run once, from results and from saved files, which are lists of those."""
     contents = [json.loads(path.read_bytes()) for path in paths if path.exists()]
-    return [item for content in contents for item in (content if isinstance(content, list) else [content])]
+    return {identity(run): run for each in contents for run in (each if isinstance(each, list) else [each])}
 
 
-def check_outputs(flags: argparse.Namespace, results: Sequence[Path]) -> None:
+def check_outputs(flags: argparse.Namespace) -> None:
     if flags.save and flags.save.exists():
-        try:  # what this very command saved before it was stopped, it will save again
-            is_ours = bool(saved := items_in([flags.save])) and all(map(items_in(results).__contains__, saved))
-        except ValueError:
-            is_ours = False
-        if not is_ours:
-            raise UserError(f"--save would replace {flags.save}. Name another file, or delete it.")
+        try:
+            with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+                print_report(flags.save, brief=True)
+            is_saved = isinstance(json.loads(flags.save.read_bytes()), list)
+        except UserError:
+            is_saved = False
+        if not is_saved:
+            raise UserError(f"--save would replace {flags.save}, which is no comparison. Name another file.")
     for path in filter(None, [flags.save, flags.plot]):
         path.parent.mkdir(parents=True, exist_ok=True)
         TemporaryDirectory(dir=path.parent).cleanup()  # which shows that it can be written
@@ -76,19 +100,27 @@ def check_outputs(flags: argparse.Namespace, results: Sequence[Path]) -> None:
         import_module("matplotlib")
 
 
-def save(path: Path, results: Sequence[Path]) -> None:
+def add_to(path: Path, results: Sequence[Path]) -> None:
+    """Whatever the file holds by now stays, since another command may be saving there too."""
     partial = path.with_name(f".{path.name}.partial")  # so that a stop leaves no half of a file
-    partial.write_text("[\n" + ",\n".join(map(json.dumps, items_in(results))) + "\n]\n", encoding="utf-8")
-    partial.replace(path)
+    with FileLock(path.with_name(f".{path.name}.lock")):
+        runs = runs_in([path])
+        runs |= {key: run for key, run in runs_in(results).items() if key not in runs}
+        partial.write_text("[\n" + ",\n".join(map(json.dumps, runs.values())) + "\n]\n", encoding="utf-8")
+        partial.replace(path)
 
 
 def compare(flags: argparse.Namespace, out: Path) -> None:
-    runs = {name: (tasks, keywords) for name, tasks, keywords in planned_runs(flags)}  # all before any training
-    done = [Path(word) for word in flags.methods if word.endswith(".json")]
-    if done and runs:
-        with redirect_stdout(sys.stderr):
-            print_report(*done, brief=True)
-    check_outputs(flags, [*done, *(out / name / "results.json" for name in runs)])
+    saved = [Path(word) for word in flags.methods if not word.endswith(".py") and os.path.isfile(word)]
+    methods = [word for word in flags.methods if Path(word) not in saved]
+    runs = {name: (tasks, keywords) for name, tasks, keywords in planned_runs(flags, methods)}  # before any training
+    if saved:
+        with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):  # only to refuse a file that is none
+            print_report(*saved, brief=True)
+    check_outputs(flags)
+    if flags.save and saved:
+        add_to(flags.save, saved)
+    done: list[Path] = []
     for tasks, keywords in list({run[1]["method"]: run for run in runs.values()}.values())[1:]:
         if "=" in keywords["method"]:  # the first method is checked as it starts, and the others must not wait so long
             check_settings(*tasks, **keywords)
@@ -101,10 +133,9 @@ def compare(flags: argparse.Namespace, out: Path) -> None:
             done[-1] = done[-1].replace(out / f"{name}.json")
             shutil.rmtree(out / name)
         if flags.save:
-            save(flags.save, done)
-    if flags.save:
-        save(flags.save, done)
-    print_report(*done, brief=True, plot=flags.plot)
+            add_to(flags.save, done[-1:])
+    known = runs_in(saved).keys()
+    print_report(*saved, *(path for path in done if known.isdisjoint(runs_in([path]))), brief=True, plot=flags.plot)
 
 
 def count(text: str) -> int:
@@ -132,7 +163,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--data", type=Path, default="fewshot", metavar="DIR", help="where the stream is, or goes (default: fewshot)")
     add("--data-dir", metavar="DIR", help="where the published data sets are (default: as for train.py)")
     add("--out", type=Path, metavar="DIR", help="keep the run folders there, to resume or ask (default: drop them)")
-    add("--save", type=Path, metavar="FILE", help="keep the results, as JSON (default: only print them)")
+    add("--save", type=Path, metavar="FILE", help="add the results to this JSON file (default: only print them)")
     add("--plot", type=Path, metavar="FILE", help="draw them; needs matplotlib (default: no picture)")
     flags = parser.parse_args(argv)
     flags.steps = flags.steps or (50 if flags.sample else None)

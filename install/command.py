@@ -25,9 +25,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     for name, about in COMMANDS.items():
         commands.add_parser(name, help=about)
     name = parser.parse_args(words[:1]).command
-    module = f"lifelong_gpt.{name}" if name in ("train", "lamol") else f"lifelong_gpt.app.commands.{name}"
+    module = {"evaluate": "app.evaluate", "ask": "app.ask", "report": "app.report_command"}.get(name, name)
     with command():
-        import_module(module).main(words[1:])
+        import_module(f"lifelong_gpt.{module}").main(words[1:])
 
 
 if __name__ == "__main__":

@@ -111,15 +111,16 @@ def read_json_lines(path: Path) -> list[Any]:
     return [parse_json(path, line, number) for number, line in lines if line.strip()]
 
 
-def json_line(value: Any, indent: int | None = None) -> bytes:
+def json_line(value: Any) -> bytes:
     """Half an emoji, which UTF-8 cannot hold, and every control character are written as JSON's escapes."""
-    text = json.dumps(value, indent=indent, ensure_ascii=False)
+    text = json.dumps(value, ensure_ascii=False)
     return (re.sub(r"[\177-\237\ud800-\udfff]", lambda found: f"\\u{ord(found[0]):04x}", text) + "\n").encode()
 
 
-def write_json(path: Path, value: Any) -> None:
+def write_json(path: Path, value: dict[str, Any]) -> None:
+    """A line for each key. With an indent, json takes its slow encoder."""
     with atomic(path) as file:
-        file.write(json_line(value, indent=1))
+        file.write(b"{\n" + b",\n".join(json_line({key: part})[1:-2] for key, part in value.items()) + b"\n}\n")
 
 
 def write_json_lines(path: Path, rows: Iterable[Any], private: bool = False) -> None:

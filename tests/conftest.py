@@ -14,8 +14,8 @@ from helpers import CPU, ROOT, main_of, write_tiny_model
 import lamol
 import speed
 import train
-from app.store import run as run_folder
-from app.store.code import SCRIPTS
+from app.method.code import SCRIPTS
+from app.run import folder as run_folder
 from app.tasks.builtin import SAMPLE_FOLDER, DataFolder
 from examples import fewshot
 from gpt2 import load_gpt2
@@ -55,9 +55,9 @@ def sealed_off(monkeypatch, request, tmp_path):
 def edit(monkeypatch):
     """Change the digests of the code, as an edit of its files would. A test then patches in what the edit does."""
 
-    def change(patch=monkeypatch, script="train"):
+    def change(patch=monkeypatch, script="train", mark="e"):
         written = run_folder.code_digest
-        patch.setattr(run_folder, "code_digest", lambda names=SCRIPTS: written(names) + "e" * (script in names))
+        patch.setattr(run_folder, "code_digest", lambda names=SCRIPTS: written(names) + mark * (script in names))
 
     return change
 

@@ -14,7 +14,7 @@ from helpers import ROOT, stored_bytes, write_tickets
 
 import api
 import train
-from app.store import weights
+from app.run import weights
 from plumbing.files import read_json_lines
 
 TEXTS = ["a dull film", "a table in the north", "it is"]

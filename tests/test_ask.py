@@ -16,9 +16,9 @@ from helpers import ROOT, on_call, results, stored_bytes, write_tickets
 import api
 import evaluate
 import lamol
-from app.commands.ask import main as ask_main
-from app.commands.evaluate import main as evaluate_main
-from app.store.run import locked
+from app.ask import main as ask_main
+from app.evaluate import main as evaluate_main
+from app.run.folder import locked
 from plumbing.files import read_json_lines
 from plumbing.process import command
 from route import Router
@@ -142,7 +142,7 @@ def test_bad_requests_are_refused(run_ask, refused, learnt, tmp_path):
     inputs = learnt.parent / "tickets.csv"
     assert "srl needs a question" in refused(run_ask, "--task", "srl", "--context", "It rains.")
     assert "the input is empty" in refused(run_ask, "--context", " ")
-    assert "Its tasks are srl, sst, tickets" in refused(run_ask, "--task", "woz")
+    assert "Its tasks are sst, srl, tickets" in refused(run_ask, "--task", "woz")
     assert "line 2: this is not UTF-8" in refused(run_ask, stdin=b"fine\ncaf\xe9\n")
     assert "would replace the inputs" in refused(run_ask, "--file", inputs, "--out", inputs)
     assert "no column for the context" in refused(run_ask, "--file", inputs, "--columns", "context=mr")
@@ -239,8 +239,13 @@ def test_whatever_holds_a_users_text_is_for_its_owner_alone(run_ask, teach, stud
         on_call(patch, lamol, "backward", 1, lambda: signal.raise_signal(signal.SIGINT))
         study("woz", out="lamol")
     written = [*ours.glob("*/tickets*.[js]*"), *ours.glob("*/*+route*"), tmp_path / "out.csv"]
-    written += [*baseline.rglob("*.jsonl"), *baseline.rglob("*.safetensors")]
-    assert len(set(written)) == 12 and {file.stat().st_mode % 512 for file in written} == {0o600}
+    written += [
+        *baseline.glob("predictions/*"),
+        *baseline.glob("replay/*"),
+        *baseline.glob("rows/tickets*"),
+        *baseline.rglob("*.safetensors"),
+    ]
+    assert len(set(written)) == 18 and {file.stat().st_mode % 512 for file in written} == {0o600}
     assert (ours / "predictions/sst.jsonl").stat().st_mode == (ours / "results.json").stat().st_mode
 
 
@@ -271,7 +276,7 @@ def test_out_replaces_only_results_or_nothing(run_ask, refused, tmp_path, name):
 def test_many_inputs_are_answered_in_blocks_and_as_they_would_be_at_once(learnt, monkeypatch):
     loaded, texts = api.load_run(learnt, device="cpu"), [f"{n} {'$#?'[n % 3] * 4}" if n % 7 else "" for n in range(30)]
     whole, sizes, shortlists = api.answer(loaded, texts), [], Router.shortlists
-    monkeypatch.setattr("app.commands.answering.BLOCK", 8)
+    monkeypatch.setattr("app.answer.BLOCK", 8)
     monkeypatch.setattr(Router, "shortlists", lambda self, some: sizes.append(len(some)) or shortlists(self, some))
     assert [reply[:2] for reply in api.answer(loaded, texts)] == [reply[:2] for reply in whole]
     assert sizes == [8, 8, 8, 1] and len(loaded.features) <= 8

@@ -14,7 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import api
 import speed
 from adapter import Adapters, plugged_in
-from app.commands.evaluate import main as evaluate_main
+from app.evaluate import main as evaluate_main
 from app.tasks.builtin import SAMPLE_FOLDER, DataFolder
 from app.tasks.source import load
 from bench import compare, confidence, parts, routing, small_data

@@ -6,10 +6,10 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, on_call, results, stored_bytes
+from helpers import ROOT, on_call, results, stored_bytes, write_tickets
 
 import api
-from app.store import checkpoint
+from app.run import checkpoint
 from examples import compare
 from plumbing.files import read_json_lines
 
@@ -142,7 +142,7 @@ def test_a_picture_is_drawn_in_the_format_of_its_name(table):
         (["--tasks", "sst", "--orders", 2], "fewer --orders"),
         (["--draws", 1], "several draws"),
         (["--save", ROOT / "README.md"], "would replace"),
-        (["--save", SAVED], "would replace"),
+        (["--save", ROOT / "results/adapters.json"], "would replace"),
         (["--save", ROOT / "README.md/saved.json"], "README.md"),
         (["other.json"], "other.json, item 1"),
     ],
@@ -151,3 +151,33 @@ def test_a_comparison_that_cannot_be_meant_is_refused_before_any_training(table,
     monkeypatch.setattr(checkpoint.Checkpoint, "steps", None)
     Path("other.json").write_text('[{"rows": {"a": 1}, "scored on": {}}]', encoding="utf-8")
     assert message in refused(table, "shared", *words, "--sample")
+
+
+def test_a_mended_file_is_learnt_anew_and_an_unchanged_one_is_not(table):
+    write_tickets(path := Path("a.csv"))
+    mended = table("means", "--tasks", path)
+    path.write_bytes((right := path.read_bytes()).replace(b"$,refund", b"$,card", 25))
+    assert table("means", "--tasks", path, "--out", "out") != mended
+    path.write_bytes(right)
+    assert table("means", "--tasks", path, "--out", "out")["means"]["a"] == mended["means"]["a"]
+    assert "skipped" not in table.said
+    table("means", "--tasks", path, "--out", "out")
+    assert "skipped" in table.said and len(list(Path("out").iterdir())) == 2
+
+
+def saved_methods(name):
+    return [run["called"] for run in json.loads(Path(name).read_bytes())]
+
+
+def test_a_saved_file_of_any_name_gains_each_run_once(table):
+    table("means", *SMALL, "--save", "saved.txt")
+    assert list(table("saved.txt", "means", "shared", *SMALL, "--save", "saved.txt")) == ["means", "shared"]
+    assert list(table("lora", "means", *SMALL, "--save", "saved.txt")) == ["lora", "means"]
+    assert saved_methods("saved.txt") == list(table("saved.txt")) == ["means", "shared", "lora"]
+
+
+def test_runs_that_another_command_saves_meanwhile_stay(table, monkeypatch):
+    table("lora", *SMALL, "--save", "other.json")
+    on_call(monkeypatch, compare, "learn", 2, lambda: compare.main(["other.json", "--save", "saved.json"]))
+    table("means", "shared", *SMALL, "--save", "saved.json")
+    assert saved_methods("saved.json") == ["means", "lora", "shared"]

@@ -12,8 +12,8 @@ import api
 import lamol
 import train
 from adapter import plugged_in
-from app.store import checkpoint
-from app.store.curves import read_curve
+from app.run import checkpoint
+from app.run.curves import read_curve
 from app.tasks.builtin import SAMPLE_FOLDER, DataFolder
 from app.tasks.source import load
 from data import encode_all
@@ -40,7 +40,7 @@ def test_the_curve_has_each_steps_rate_and_loss_and_the_dev_loss(teach, monkeypa
 
 def test_the_curve_changes_no_weight(teach, monkeypatch):
     with_curve = stored_bytes(teach("sst", "--recipe", "paper"))
-    monkeypatch.setattr("app.commands.journal.dev_loss", lambda *_: None)
+    monkeypatch.setattr("app.journal.dev_loss", lambda *_: None)
     assert stored_bytes(teach("sst", "--recipe", "paper", out="without")) == with_curve
 
 

@@ -4,7 +4,7 @@ import random
 from collections import Counter
 
 import pytest
-from helpers import CPU, encode
+from helpers import CPU, encode, texts
 
 from app.tasks.builtin import CORPORA, SAMPLE_FOLDER, DataFolder
 from app.tasks.source import load
@@ -149,3 +149,17 @@ def test_a_long_context_keeps_both_its_ends(model, length):
     encoded = form_of(model, Task("t", [example])).encode(model, example)
     text = detokenize(model, encoded.context)
     assert encoded.is_cut and text.startswith("start x") and text.endswith("x the last turn")
+
+
+def test_any_text_comes_back_from_its_tokens_and_none_is_special(model):
+    for text in texts(500):
+        assert detokenize(model, tokens := tokenize(model, text)) == text and max(tokens) < model.eos
+
+
+@pytest.mark.parametrize("question_first", [False, True])
+def test_any_example_fits_the_model_with_one_ans_and_one_eos(model, question_first):
+    parts = zip(texts(100, longest=900), texts(100), texts(100, longest=40), strict=True)
+    for encoded in encode(model, [Example(c, q, (a,)) for c, q, a in parts], 20, question_first):
+        tokens = encoded.prompt + encoded.answer
+        assert [token for token in tokens if token >= model.eos] == [encoded.prompt[-1], tokens[-1]]
+        assert len(tokens) - 1 <= model.config.n_positions

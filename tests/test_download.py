@@ -13,10 +13,11 @@ import torch
 import urllib3
 from helpers import CPU, results, write_tiny_model
 
-from app.store.backbone import KNOWN_BACKBONES
-from app.tasks.builtin import CORPORA, SAMPLE_FOLDER, download_folder
+from app.run.card import BACKBONES
+from app.tasks.builtin import SAMPLE_FOLDER
 from gpt2 import load_gpt2
 from plumbing import download
+from plumbing.datasets import PUBLISHED, download_folder
 from plumbing.download import cache_home
 from plumbing.errors import UserError
 from plumbing.files import file_digest
@@ -59,10 +60,10 @@ def hub(server, tiny_folder, tiny_is_gpt2, monkeypatch):
 def publisher(server, monkeypatch):
     """Publishes the sample's SST files as if they were the real ones."""
     files = {}
-    for split, (name, _) in CORPORA["sst"].files.items():
+    for split, (name, _) in PUBLISHED["sst"].files.items():
         server.files[f"/{name}"] = content = (SAMPLE_FOLDER / "sst" / name).read_bytes()
         files[split] = (name, hashlib.sha256(content).hexdigest())
-    monkeypatch.setitem(CORPORA, "sst", replace(CORPORA["sst"], address=f"{server.url}/", files=files))
+    monkeypatch.setitem(PUBLISHED, "sst", replace(PUBLISHED["sst"], address=f"{server.url}/", files=files))
     return server
 
 
@@ -244,9 +245,9 @@ def test_a_limit_on_requests_is_named_with_the_wait(hub):
 
 
 def test_data_comes_from_its_second_address_when_the_first_fails(teach, publisher, other_server, monkeypatch):
-    assert CORPORA["srl"].mirror
+    assert PUBLISHED["srl"].mirror
     other_server.files, publisher.files = publisher.files, {}
-    monkeypatch.setitem(CORPORA, "sst", replace(CORPORA["sst"], mirror=f"{other_server.url}/"))
+    monkeypatch.setitem(PUBLISHED, "sst", replace(PUBLISHED["sst"], mirror=f"{other_server.url}/"))
     assert results(teach("sst", data=[]))["trained_on"]["sst"]["origin"] == "published"
     assert publisher.log == other_server.log
 
@@ -337,7 +338,7 @@ def test_a_file_of_weights_may_have_null_for_its_metadata(tmp_path, model):
 
 
 def test_the_published_models_are_known_by_name(real_folder):
-    assert KNOWN_BACKBONES.get(digest(load_gpt2(str(real_folder), CPU))) == real_folder.name[:-1]
+    assert BACKBONES.get(digest(load_gpt2(str(real_folder), CPU))[:12]) == real_folder.name[:-1]
 
 
 @pytest.mark.parametrize("name", FILES)

@@ -3,13 +3,19 @@
 import random
 
 import pytest
+from helpers import texts
 
-from app.tasks.metrics import all_marks, by_label, summarize
+from app.tasks import metrics
+from app.tasks.metrics import all_marks, by_label
 from app.tasks.source import load
 from data import Example
-from evaluate import grade, nf1, parse_turn
+from evaluate import Score, grade, nf1, parse_turn
 
 DIALOGUE = ("joint_goal", "request", "turn_goal", "dialogue_average")
+
+
+def summarize(examples, predictions, *more):
+    return metrics.summarize(examples, Score({}, predictions), *more)
 
 
 def dialogue(answers, index=0):
@@ -112,3 +118,31 @@ def test_macro_f1_worked_by_hand():
 def test_few_rows_or_few_mistakes_get_wilsons_interval(right, n, expected):
     examples = [Example(str(number), "", ("yes",)) for number in range(n)]
     assert summarize(examples, ["yes"] * right + ["no"] * (n - right), ["em"])[1]["em"] == expected
+
+
+def test_nf1_is_a_symmetric_share_that_ignores_order_case_and_articles():
+    some = texts(400, ["cat ", "dog ", "The ", "ran, ", "a ", "x "], longest=6)
+    for one, other in zip(some[::2], some[1::2], strict=True):
+        assert 0 <= nf1(one, other) == nf1(other, one) <= 1
+        assert nf1(" ".join(["an", *reversed(one.upper().split())]), other) == nf1(one, other)
+        assert nf1(f"cat {one}", f"{one} cat") == 1
+
+
+def test_gold_answers_get_full_marks_and_a_wrong_turn_spoils_no_earlier_one():
+    answers = texts(200, ["area: north", "food: thai", "phone", ", ", ";"], longest=5)
+    examples = [Example("", "", (f"x {text}",), dialogue=i // 10, turn=i % 10) for i, text in enumerate(answers)]
+    gold = [example.answers[0] for example in examples]
+    assert all(set(marks.values()) == {1} for marks in grade(examples, gold))
+    for wrong in range(0, 200, 7):
+        marks = grade(examples, [*gold[:wrong], "price: wrong;", *gold[wrong + 1 :]])
+        assert [i for i in range(200) if not marks[i]["joint_goal"]] == list(range(wrong, wrong // 10 * 10 + 10))
+
+
+def test_any_turn_is_read_as_it_was_written():
+    rng = random.Random(0)
+    for _ in range(100):
+        slots = ["area", "food", "price range"]
+        change = {slot: rng.choice(["north", "modern european"]) for slot in rng.sample(slots, rng.randint(0, 3))}
+        requests = rng.sample(slots, rng.randint(0, 3))
+        text = ", ".join(f"{slot}: {value}" for slot, value in change.items()) + "; " + ", ".join(requests)
+        assert parse_turn(text) == (change, requests)

@@ -9,8 +9,8 @@ from helpers import plain_logits, plain_loss, results, write_tickets
 import api
 import route
 from adapter import plugged_in
-from app.commands.ask import main as ask_main
-from app.commands.evaluate import main as evaluate_main
+from app.ask import main as ask_main
+from app.evaluate import main as evaluate_main
 from data import Example
 from evaluate import predict
 from plumbing.files import read_json_lines

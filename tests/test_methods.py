@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import signal
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,11 +17,10 @@ import ask
 import evaluate
 import lamol
 import train
-from app.commands.flags import train_flags
-from app.commands.plan import choose_recipe
-from app.store import checkpoint
-from app.store.method import load_method
-from examples import shared
+from app.flags import train_flags
+from app.method.method import load_method
+from app.plan import choose_recipe
+from app.run import checkpoint
 from plumbing.files import read_json_lines
 from plumbing.tensors import read_tensors
 
@@ -106,7 +106,7 @@ def test_every_example_resumes_to_the_same_bytes_and_is_asked_and_scored(by, mon
     assert sum(size["kept_bytes"] for size in results(run)["size"].values()) == sum(t.nbytes for t in tensors)
     main_of(evaluate)([str(run), "--device", "cpu"])
     assert (results(run)["scores"], stored_bytes(run)) == (before[0]["scores"], before[1])
-    assert results(run)["format"] == 2 and results(run)["method"] == method
+    assert results(run)["method"] == method
 
 
 def test_the_two_scripts_are_methods_too_and_give_their_own_bytes(teach, study, by):
@@ -115,7 +115,7 @@ def test_the_two_scripts_are_methods_too_and_give_their_own_bytes(teach, study, 
         torch.testing.assert_close(
             *(read_tensors(run / "adapters" / path.name)[0] for run in (plain, named)), atol=0, rtol=0
         )
-    assert results(plain)["scores"] == results(named)["scores"] and results(named)["format"] == 1
+    assert results(plain)["scores"] == results(named)["scores"]
     assert [list(stage) for stage in all_scores(named)[1]] == [["sst"], ["sst", "woz"]]
     words = ["--tasks", "sst", "woz", "--sample", "--limit", "4", "--steps", "3", "--lr", "0.02", "--device", "cpu"]
     main_of(lamol)([*words, "--out", "script", "--model", api.load_run(plain).backbone])
@@ -191,20 +191,29 @@ def test_a_method_that_counts_on_real_data_or_takes_no_earlier_runs(by):
     assert results(by("mine.py", "woz"))["tasks"] == ["sst", "woz"] and len(list(run.glob("adapters/*"))) == 2
 
 
-@pytest.mark.parametrize("commands", [["sst woz"], ["sst", "woz"]])
-def test_shared_adapters_that_are_pasted_into_train_py_are_sent_to_the_flag(teach, refused, monkeypatch, commands):
-    monkeypatch.setattr(train, "lifelong", shared.lifelong)
-    *first, last = commands
-    list(map(teach, first))
-    assert "--method" in refused(teach, last) and list(results(Path("run"))["scores"]) == ["sst"]
-
-
-@pytest.mark.parametrize("what", [*CHANGES, "means"])
-def test_so_is_any_other_method_that_the_folder_could_not_hold(teach, refused, monkeypatch, what):
-    monkeypatch.setattr(
-        train, "lifelong", load_method(written(CHANGES[what]) if what in CHANGES else what).module.lifelong
+@pytest.mark.parametrize("what", [*CHANGES, "shared"])
+def test_a_lifelong_that_is_pasted_into_train_py_is_stored_as_in_a_file_of_its_own(teach, monkeypatch, what):
+    method = written(CHANGES[what]) if what in CHANGES else what
+    source = Path(method) if what in CHANGES else ROOT / "examples/shared.py"
+    written(
+        source.read_text(encoding="utf-8").replace("        form =", "        torch.manual_seed(0)\n        form =")
     )
-    assert "--method" in refused(teach, "sst woz srl")
+    of_file = teach("srl woz sst", "--method", "mine.py", out="file")
+    monkeypatch.setattr(train, "lifelong", load_method("mine.py").module.lifelong)
+    teach("srl woz")
+    run = teach("srl woz sst")
+    assert not list(run.glob("adapters/*")) and list(results(run)["scores"]) == ["srl", "woz", "sst"]
+    assert results(run)["scores"] == results(of_file)["scores"]
+    assert api.load_run(run, device="cpu").run.has_router == (what != "shared")
+    for task in ("srl", "woz", "sst"):
+        assert len({(each / f"predictions/{task}.jsonl").read_bytes() for each in (run, of_file)}) == 1
+
+
+def test_a_pasted_one_that_would_resume_otherwise_is_refused(teach, refused, monkeypatch):
+    forgetful = written(MINE.replace("earlier[-1].adapters if earlier else None", "None"))
+    monkeypatch.setattr(train, "lifelong", load_method(forgetful).module.lifelong)
+    teach("sst woz")
+    assert "cannot be resumed" in refused(teach, "srl")
 
 
 def test_a_folder_runs_no_file_outside_examples_unless_the_user_names_it(by, refused, capsys):
@@ -239,12 +248,13 @@ def test_plain_adapters_and_a_whole_model_need_no_file(by, example):
     assert_it_answers_as_it_was_scored(run)
 
 
-def test_an_edit_of_a_methods_file_is_judged_by_its_answers(by, refused, capsys):
+def test_an_edit_of_a_methods_file_is_judged_by_its_answers(by, capsys):
     source = (ROOT / "examples/lora.py").read_text(encoding="utf-8")
     by(written(source), "srl")
     by(written(source + "NOTE = 1\n"), "srl")
     assert "the code has changed since it was trained" in capsys.readouterr().out
-    assert "no longer computes" in refused(by, written(source.replace("ALPHA = 32", "ALPHA = 1")), "woz")
+    by(written(source.replace("ALPHA = 32", "ALPHA = 1")), "woz")
+    assert "srl: today's code gives" in capsys.readouterr().out
 
 
 def test_a_folder_has_one_method_with_one_set_of_settings(by, teach, refused):
@@ -319,3 +329,54 @@ def test_ctrl_c_in_a_method_is_resumed(by, monkeypatch, capsys):
         by("replay", "sst woz")
     assert stored_bytes(by("replay", "sst woz")) == stored_bytes(by("replay", "sst woz", out="one"))
     assert "woz: resuming after step 2" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["train", "lamol"])
+def test_a_folder_of_a_script_has_one_set_of_settings_too(by, refused, name):
+    by(f"{name}:clip=2", "sst")
+    assert all(f"as {name}:clip=2," in refused(by, word, "woz") for word in (name, f"{name}:clip=3"))
+    assert results(by(f"{name}:clip=2", "woz"))["tasks"] == ["sst", "woz"]
+
+
+def with_helpers(folder, line, **helpers):
+    """A method that takes its rate from a helper."""
+    for name, text in (helpers | {"mine": SOURCE.replace("        form =", f"        {line}\n        form =")}).items():
+        (path := Path(folder, *name.split("_S_")).with_suffix(".py")).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text, encoding="utf-8")
+    return f"{folder}/mine.py"
+
+
+@pytest.mark.parametrize(
+    ("line", "helpers"),
+    [
+        ("from knob import NAME", {"knob": "NAME = {!r}"}),
+        ("from lib.knob import NAME", {"lib_S_knob": "NAME = {!r}"}),
+        ("import lib.deep.knob; NAME = lib.deep.knob.NAME", {"lib_S_deep_S_knob": "NAME = {!r}"}),
+        (
+            "from lib import knob; NAME = knob.NAME",
+            {"lib_S_knob": "from .more import NAME", "lib_S_more": "NAME = {!r}"},
+        ),
+        ("from lib import NAME", {"lib_S___init__": "from .more import *", "lib_S_more": "NAME = {!r}"}),
+    ],
+)
+def test_each_method_runs_its_own_helpers_and_its_digest_has_them(by, capsys, line, helpers):
+    def method(folder, name):
+        texts = {key: text.format(name) for key, text in helpers.items()}
+        return with_helpers(folder, f"{line}; print('by', NAME)", **texts)
+
+    digests = []
+    for folder, name in [("a", "one"), ("b", "two"), ("a", "three"), ("c", "one")]:
+        by(word := method(folder, name), "sst", out=f"run-{folder}-{name}")
+        assert set(re.findall(r"^by (\w+)", capsys.readouterr().out, re.MULTILINE)) == {name}
+        digests.append(api.method_digest(word))
+    assert len(set(digests)) == 3 and digests[0] == digests[3] and not {"lib", "knob"} & set(sys.modules)
+
+
+def test_another_import_line_makes_another_method_and_a_folder_hides_no_library():
+    helpers = {"fast": "X = 1", "slow": "X = 1", "torch_S_notes": "", "data": "raise SystemExit"}
+    digests = {api.method_digest(with_helpers("a", f"from {name} import X", **helpers)) for name in ("fast", "slow")}
+    assert len(digests) == 2
+
+
+def test_only_a_python_file_is_run(by, refused):
+    assert "ends in .py" in refused(by, written('[{"format": 3, "called": null}]', "saved.txt"), "sst")

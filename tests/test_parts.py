@@ -9,9 +9,9 @@ from helpers import on_call, results, stored_bytes
 import api
 import route
 import train
-from app.commands.ask import main as ask_main
-from app.commands.evaluate import main as evaluate_main
-from app.commands.report import main as report_main
+from app.ask import main as ask_main
+from app.evaluate import main as evaluate_main
+from app.report_command import main as report_main
 from app.tasks.own_files import OwnFiles
 from app.tasks.own_task import OwnTask
 from data import Example

@@ -4,10 +4,12 @@ import json
 from dataclasses import astuple
 
 import pytest
+from helpers import mutants
 
-from app.tasks.builtin import CORPORA, DataFolder
-from app.tasks.published import read_amazon, read_srl, read_sst, read_woz, untokenize
-from plumbing.errors import UserError
+from app.tasks.builtin import CORPORA, SAMPLE_FOLDER, DataFolder, read_amazon
+from data import READERS, read_srl, read_woz, untokenize
+from plumbing.datasets import PUBLISHED
+from plumbing.errors import BadFile, UserError
 
 
 @pytest.fixture
@@ -23,7 +25,7 @@ def read(tmp_path):
 def test_sst(read, delimiter):
     question = "Is this review negative or positive?"
     text = 'label|sentence\n1|"Fine, ""really"" fine."\n\n0|Dull café\n'.replace("|", delimiter)
-    assert read(read_sst, text) == [
+    assert read(CORPORA["sst"].reader, text) == [
         ('Fine, "really" fine.', question, ("positive",)),
         ("Dull café", question, ("negative",)),
     ]
@@ -133,6 +135,19 @@ def test_a_damaged_file_is_named_with_the_place_its_address_and_the_way_out(data
     path.write_bytes(content)
     with pytest.raises(UserError) as error:
         source.read(task, "train")
-    for part in (str(path), place, CORPORA[task].address + path.name, "--sample"):
+    for part in (str(path), place, PUBLISHED[task].address + path.name, "--sample"):
         assert part in str(error.value)
     assert path.read_bytes() == content
+
+
+@pytest.mark.parametrize("task", CORPORA)
+def test_a_damaged_data_set_gives_rows_or_a_refusal(tmp_path, task):
+    path, n_refused = tmp_path / "file", 0
+    for raw in mutants((SAMPLE_FOLDER / task / PUBLISHED[task].file("test")[0]).read_bytes(), 150):
+        path.write_bytes(raw)
+        try:
+            assert all(isinstance(row.answers[0], str) for row in (CORPORA[task].reader or READERS[task])(path))
+        except BadFile as error:
+            assert str(path) in str(error)
+            n_refused += 1
+    assert 0 < n_refused < 150

@@ -9,11 +9,11 @@ import sys
 import pytest
 from helpers import ROOT, results, write_tickets
 
-from app.commands.report import main as report_main
-from app.reporting.compare import backward_transfer, forgetting
-from app.reporting.markup import FORMATS
-from app.reporting.tables import growth, score_table
-from app.store.results import finished_results
+from app.report.compare import backward_transfer, forgetting
+from app.report.markup import FORMATS
+from app.report.runs import finished_results
+from app.report.tables import growth, score_table
+from app.report_command import main as report_main
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@ from helpers import CPU, write_tiny_model
 from torch.testing import assert_close
 
 import route
+from app.run.older import router_of
 from data import Example, Task, tokenize
 from gpt2 import load_gpt2, pack
 from plumbing.devices import ON_CPU
@@ -13,7 +14,7 @@ from plumbing.devices import ON_CPU
 SIGNS = {"e": "$$$", "d": "###", "c": "???", "b": "+++", "a": "==="}
 
 
-@pytest.mark.parametrize("length", [None, 1023])
+@pytest.mark.parametrize("length", [64, 1023])
 @pytest.mark.parametrize("cells", [10_000, 70])
 def test_packed_features_equal_those_of_one_text_at_a_time(tmp_path, monkeypatch, cells, length):
     monkeypatch.setattr(ON_CPU, "batch_cells", cells)
@@ -25,26 +26,27 @@ def test_packed_features_equal_those_of_one_text_at_a_time(tmp_path, monkeypatch
     for depth in (1, 4, 8):
         model.h[depth - 1].register_forward_hook(lambda _module, _inputs, output: states.append(output[1:].mean(0)))
     for text in texts:
-        model(pack([[model.eos, *tokenize(model, text)[: length or 64]]], [1], model.device))
+        model(pack([[model.eos, *route.without_middle(tokenize(model, text), length)]], [1], model.device))
     assert_close(torch.stack(states).view(5, 3, -1), route.mean_states(model, texts, length), atol=1e-3, rtol=1e-4)
 
 
 def test_released_statistics_give_the_released_distance_in_any_order(model):
     texts = {"digits": [str(i * 7919) for i in range(30)], "words": [f"the {'ab' * i} is in" for i in range(30)]}
-    x = {task: route.mean_states(model, some, None)[:, 1].double() for task, some in texts.items()}
-    moments = {task: {"mean": rows.mean(0), "covariance": torch.cov(rows.T, correction=0)} for task, rows in x.items()}
+    x = {task: route.mean_states(model, some, 1023)[:, 1].double() for task, some in texts.items()}
+    moments = {
+        task: {"mean": rows.mean(0).float(), "covariance": torch.cov(rows.T, correction=0).float()}
+        for task, rows in x.items()
+    }
     stats = {task: {f"{v}.{key}": t for v in route.VIEWS for key, t in moments[task].items()} for task in x}
     pooled = sum(torch.cov(rows.T, correction=0) for rows in x.values()) / 2
     shrunk = 0.9 * pooled + 0.1 * pooled.trace() / 32 * torch.eye(32)
-    gap = route.mean_states(model, ["31415"], None)[0, 1] - x["digits"].mean(0)
+    gap = route.mean_states(model, ["31415"], 1023)[0, 1] - x["digits"].mean(0)
     examples = [Example("31415", "", ()), Example("the ab is on", "", ())]
-    first, second = choices = route.Router(model, stats)(examples)
+    first, second = choices = router_of(model, stats)(examples)
     assert first == ("digits", -1, pytest.approx(float(gap @ shrunk.inverse() @ gap) ** 0.5, rel=1e-3))
-    assert second[0] == "words" and route.Router(model, dict(reversed(stats.items())))(examples) == choices
+    assert second[0] == "words" and router_of(model, dict(reversed(stats.items())))(examples) == choices
     stats["words"] = route.route_statistics(model, Task("words", [Example(t, "", ("a",)) for t in texts["words"]]))
-    assert route.Router(model, stats)(examples) == [
-        (task, -1, pytest.approx(far, rel=1e-3)) for task, _, far in choices
-    ]
+    assert router_of(model, stats)(examples) == [(task, -1, pytest.approx(far, rel=1e-3)) for task, _, far in choices]
 
 
 def test_tasks_of_one_example_each_can_be_routed(model):
@@ -67,16 +69,16 @@ def test_distance_and_angle_are_to_a_labels_mean_by_the_covariance_within_labels
         "context.means": 5 * 96,
         "context.triangle": 96 * 97 // 2,
     }
-    x = [route.mean_states(model, some, None).flatten(1).double() for some in texts.values()]
+    x = [route.mean_states(model, some, 1023).flatten(1).double() for some in texts.values()]
     within = sum(torch.cov(rows.T, correction=0) for rows in x) / 5
     inverse = (0.99 * within + 0.01 * within.trace() / 96 * torch.eye(96)).inverse()
-    gaps = [route.mean_states(model, ["#?1"], None).flatten() - rows.mean(0) for rows in x]
+    gaps = [route.mean_states(model, ["#?1"], 1023).flatten() - rows.mean(0) for rows in x]
     router = route.Router(model, {"t": stored})
     assert [task.labels[place] for _, place in router.labels] == list(texts)
     expected = [float(gap @ inverse @ gap) ** 0.5 for gap in gaps]
     assert router.measure([Example("#?1", "", ())], torch.cdist)[0].tolist() == pytest.approx(expected, rel=1e-3)
     centre = torch.stack([rows.mean(0) for rows in x]).mean(0)
-    point, *means = (rows.mean(0) - centre for rows in (route.mean_states(model, ["#?1"], None).flatten(1), *x))
+    point, *means = (rows.mean(0) - centre for rows in (route.mean_states(model, ["#?1"], 1023).flatten(1), *x))
     expected = [float(point @ inverse @ m / (point @ inverse @ point * (m @ inverse @ m)).sqrt()) for m in means]
     assert router.measure([Example("#?1", "", ())], router.cosines)[0].tolist() == pytest.approx(expected, abs=1e-3)
     sides = torch.stack(means[1:], 1)
@@ -96,5 +98,5 @@ def test_each_task_is_compared_with_as_much_of_a_text_as_its_statistics_read(mod
     stats = {name: route.route_statistics(model, task(name, sign)) for name, sign in (("new", "$$$"), ("old", "###"))}
     del stats["old"]["length"]
     endings = [Example(f"{'x' * 70} 1 {sign}", "", ()) for sign in ("$$$", "###")]
-    (new, old), (other_new, other_old) = route.Router(model, stats).measure(endings, torch.cdist).tolist()
+    (new, old), (other_new, other_old) = router_of(model, stats).measure(endings, torch.cdist).tolist()
     assert old == other_old and new < other_new / 2

@@ -11,8 +11,8 @@ from helpers import APART, ROOT, SHARING, on_call, results, write_tickets
 import api
 import lamol
 import train
-from app.commands.bounds import BY_FIELD
-from app.store import checkpoint
+from app.bounds import BY_FIELD
+from app.run import checkpoint
 from plumbing.errors import Diverged
 from plumbing.tensors import read_tensors, tensor_digest
 
@@ -160,7 +160,9 @@ def test_a_field_has_the_message_of_its_flag(refusal, key, value):
 
 def test_every_number_in_a_recipe_has_bounds():
     recipes = (train.FAST, lamol.FAST)
-    assert set(BY_FIELD) == {each.name for recipe in recipes for each in fields(recipe) if each.type is not bool}
+    assert set(BY_FIELD) == {
+        each.name for recipe in recipes for each in fields(recipe) if each.type not in (bool, "bool")
+    }
 
 
 def test_a_constant_that_breaks_its_file_is_named_and_a_fault_of_the_files_own_keeps_its_traceback(learn, refusal):

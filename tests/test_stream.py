@@ -1,27 +1,28 @@
 """The stream and its run folder, through the commands."""
 
 import json
+import re
 import shutil
 import weakref
 from pathlib import Path
 
 import pytest
-from helpers import results, stored_bytes, write_tickets, write_tiny_model
+from helpers import ROOT, rescore, results, stored_bytes, write_tickets, write_tiny_model
 
 import adapter
 import api
 import evaluate
 import train
 from adapter import Adapter
-from app.commands.evaluate import main as evaluate_main
-from app.commands.summary import score_table
-from app.store import file_format
-from app.store import results as results_file
-from app.store.results import finished_results
-from app.store.run import locked
+from app.report.runs import finished_results
+from app.run import results as results_file
+from app.run.folder import locked
+from app.summary import score_table
 from app.tasks.builtin import CORPORA
 from data import Example, tokenize
 from gpt2 import load_gpt2
+from plumbing.datasets import PUBLISHED
+from plumbing.download import cache_home
 from plumbing.files import read_json_lines
 from plumbing.tensors import read_tensors, tensor_digest
 
@@ -30,14 +31,10 @@ def statuses(record):
     return {task: how["status"] for task, how in record["scoring"].items()}
 
 
-def rescore(run, *flags):
-    evaluate_main([str(run), "--device", "cpu", *map(str, flags)])
-
-
 def test_a_stream_records_scores_stages_and_evidence(teach, capsys):
     run = teach("sst srl woz")
     record, out = results(run), capsys.readouterr().out
-    assert (record["format"], record["method"], record["tasks"]) == (1, "adapters", ["sst", "srl", "woz"])
+    assert (record["format"], record["method"], record["tasks"]) == (3, "adapters", ["sst", "srl", "woz"])
     assert list(record["scores"]["srl"]) == ["nf1_first", "nf1", "em"]
     assert set(record["scores"]["woz"]) == {"joint_goal", "turn_goal", "request", "dialogue_average"}
     assert [statuses(stage) for stage in record["stages"]] == [
@@ -45,6 +42,7 @@ def test_a_stream_records_scores_stages_and_evidence(teach, capsys):
         {"sst": "carried over", "srl": "measured"},
         {"sst": "carried over", "srl": "carried over", "woz": "measured"},
     ]
+    assert [list(stage["retained"]) for stage in record["stages"]] == [[], [], ["sst", "srl"]]  # once in a command
     assert record["stages"][2]["retained"]["sst"] == {"asked": 12, "same_answers": 12}
     assert out.count("carried over") == 2 and "model-labelled" in out and "90.88" not in out
     assert "evaluate.py" in out.splitlines()[-1]
@@ -133,7 +131,7 @@ def test_other_data_is_named(teach, data_dir, capsys):
             file.write("1,One more.\n")
     run = teach("sst", "--limit", 999, "--epochs", 1, data=["--data-dir", data_dir])
     assert "trained with other data. To" in capsys.readouterr().out
-    assert results(run)["scoring"]["sst"]["examples"] == 61
+    assert results(run)["scoring"]["sst"]["examples"] == 60
 
 
 def test_redo_replaces_one_task_and_all_that_was_measured_with_it(teach):
@@ -179,17 +177,19 @@ def test_evaluating_another_way_leaves_the_stored_scores(teach, capsys):
 
 def test_changed_answers_are_noticed_and_the_task_is_scored_afresh(teach, capsys, monkeypatch):
     run = teach("sst")
-    monkeypatch.setattr("app.commands.answering.predict", lambda _model, _learnt, asked, *_: ["other"] * len(asked))
+    for module in ("app.answer", "evaluate"):
+        monkeypatch.setattr(f"{module}.predict", lambda _model, _learnt, asked, *_: ["other"] * len(asked))
     teach("sst woz")
     assert "answers have changed" in capsys.readouterr().err
     stage = results(run)["stages"][-1]
     assert stage["retained"]["sst"]["same_answers"] < 12 and statuses(stage)["sst"] == "measured"
 
 
-def test_a_backbone_that_thawed_is_noticed(teach, refused, monkeypatch, tmp_path):
-    monkeypatch.setattr("app.store.backbone.load_gpt2", lambda *args: load_gpt2(*args).requires_grad_(True))
-    assert "changed the backbone" in refused(teach, "sst")
-    assert not list(tmp_path.glob("run/adapters/*"))
+def test_a_backbone_that_thawed_is_noticed_and_stored(teach, monkeypatch, capsys):
+    monkeypatch.setattr("app.run.backbone.load_gpt2", lambda *args: load_gpt2(*args).requires_grad_(True))
+    run = teach("sst")
+    assert "changed the backbone" in capsys.readouterr().err and not list(run.glob("adapters/*"))
+    assert "wte.weight" in read_tensors(run / "model.safetensors")[0]
 
 
 def test_an_earlier_adapter_that_changes_during_a_stage_is_noticed(teach, refused, monkeypatch):
@@ -219,16 +219,15 @@ def test_an_adapter_file_and_the_stock_model_are_enough(teach, tiny_folder, tmp_
     assert stored_bytes(tmp_path / "bare") == stored_bytes(run)
 
 
-def test_a_task_whose_data_is_gone_keeps_its_score_as_carried_over(teach, data_dir, capsys):
+def test_a_task_whose_data_is_gone_is_retained_and_scored_again(teach, data_dir, capsys):
     run = teach("sst", data=["--data-dir", data_dir])
     score = results(run)["scores"]["sst"]
     shutil.rmtree(data_dir / "sst")
     teach("sst woz", data=["--data-dir", data_dir])
     assert "sst is retained" in capsys.readouterr().out
     rescore(run)
-    assert "sst cannot be scored afresh" in capsys.readouterr().err
     assert results(run)["scores"]["sst"] == score
-    assert statuses(results(run)) == {"sst": "carried over", "woz": "measured"}
+    assert statuses(results(run)) == {"sst": "measured", "woz": "measured"}
 
 
 def test_the_environment_can_name_the_data(teach, data_dir, monkeypatch):
@@ -275,18 +274,16 @@ def test_a_damaged_adapter_is_refused_until_it_is_redone(teach, refused, damage)
     assert path.read_bytes() == whole
 
 
-def test_a_later_format_or_a_broken_record_is_refused(teach, refused, monkeypatch):
+def test_a_later_format_is_refused_and_results_json_is_never_read_back(teach, refused, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(file_format, "format_of", lambda _: 3)
-        patch.setattr(file_format, "FORMAT", 3)
+        patch.setattr("app.run.envelope.FORMAT", 4)
         later = teach("sst", out="later")
-    assert "has format 3" in refused(rescore, later)
+    assert "has format 4" in refused(rescore, later)
     run = teach("sst")
-    (run / "results.json").write_text("{", encoding="utf-8")
-    assert "results.json, line 1" in refused(rescore, run)
-    (run / "results.json").unlink()
-    rescore(run)
-    assert list(results(run)["scores"]) == ["sst"]
+    before = results(run)
+    for text in ("{", json.dumps(before | {"scores": {"sst": {"em": 99}}, "times": {}})):
+        (run / "results.json").write_text(text, encoding="utf-8")
+        assert results(teach("sst")) == before
 
 
 def test_two_commands_cannot_share_a_folder(teach, refused, tmp_path):
@@ -312,7 +309,7 @@ def test_an_adapter_that_no_longer_fits_the_code_keeps_its_score_and_names_the_c
     before, original = results(run := teach("sst")), Adapter.__init__
     monkeypatch.setattr(Adapter, "__init__", lambda self, c, width, *rest: original(self, c, width + 1, *rest))
     edit()
-    assert "--redo sst" in refused(teach, "woz") and results(run) == before
+    assert results(teach("woz"))["scores"]["sst"] == before["scores"]["sst"]
     assert "does not fit adapter.py. Train it with --redo sst" in refused(rescore, run, "--split", "dev")
 
 
@@ -351,6 +348,7 @@ def test_scoring_20_tasks_takes_one_backbone_and_one_set_of_adapters_at_a_time(t
     run = teach("sst", "--limit", 2, data=("--data-dir", data_dir))
     for name in (f"task{number}" for number in range(19)):
         monkeypatch.setitem(CORPORA, name, CORPORA["sst"])
+        monkeypatch.setitem(PUBLISHED, name, PUBLISHED["sst"])
         shutil.copytree(data_dir / "sst", data_dir / name)
         shutil.copyfile(run / "adapters/sst.safetensors", run / f"adapters/{name}.safetensors")
     backbones, in_memory, most, restore = set(), weakref.WeakSet(), [], adapter.restore
@@ -362,7 +360,7 @@ def test_scoring_20_tasks_takes_one_backbone_and_one_set_of_adapters_at_a_time(t
         most.append(len(in_memory))
         return adapters
 
-    monkeypatch.setattr("app.store.learnt.restore", counting_restore)
+    monkeypatch.setattr("app.run.learnt.restore", counting_restore)
     rescore(run, "--data-dir", data_dir)
     assert len(results(run)["scores"]) == 20
     assert len(backbones) == 1 and max(most) <= 2  # one goes as the next comes
@@ -373,7 +371,7 @@ def test_a_stage_writes_the_results_as_often_at_the_end_of_a_stream_as_at_its_st
     monkeypatch.setattr(results_file, "write_json", lambda p, v: (written.append(len(v["tasks"])), write(p, v)))
     path = write_tickets(tmp_path / "tickets.csv")
     teach(" ".join(f"t{number}={path}" for number in range(4)), "--epochs", 1)
-    assert written == [0, 1, 1, 2, 2, 3, 3, 4, 4]  # when the weights are stored, and when the stage ends
+    assert written == [1, 2, 3, 4, 4]  # when a stage ends, and when the command does
 
 
 @pytest.mark.parametrize("name", ["predictions/sst.jsonl", "curves/sst.csv", "checkpoints/mine.pt", "replay"])
@@ -384,3 +382,22 @@ def test_a_folder_that_is_no_run_keeps_the_users_files(teach, study, refused, tm
     assert [each for each in tmp_path.glob("run/**/*") if each.is_file()] == [path] and path.read_bytes() == b"mine"
     path.rename(tmp_path / "run/notes.txt")
     assert results(teach("sst"))["scores"]
+
+
+def test_a_backbone_is_known_by_its_digest_and_its_name_is_only_shown(teach, tiny_folder, capsys, refused):
+    for name in ("some/name", "other/name"):
+        shutil.copytree(tiny_folder, cache_home() / "models" / name)
+    write_tiny_model(cache_home() / "models/third/name", seed=1)
+    models = ["some/name", "other/name", "third/name"]
+    runs = [teach("sst", "--model", model, "--seed", seed, out=f"{seed}") for seed, model in enumerate(models)]
+    capsys.readouterr()
+    api.print_report(*runs, ROOT / "results/medium-sst.json", brief=True)
+    rows = [line.split(" | ")[:2] for line in capsys.readouterr().out.strip().splitlines()[-3:]]
+    assert [(re.search(r"\(([\w/-]+)", name)[1], n) for name, n in rows] == [
+        ("some/name", "2"),
+        ("third/name", "1"),
+        ("gpt2-medium", "1"),
+    ]
+    assert results(teach("woz", "--model", "other/name", out="0"))["tasks"] == ["sst", "woz"]
+    write_tiny_model(cache_home() / "models/some/name", seed=2)
+    assert "the weights that now have that name" in refused(teach, "srl", "--model", "some/name", out="0")

@@ -1,4 +1,4 @@
-"""Telling a file's format by its content, whatever it is called (docs/files.md)."""
+"""Telling a file's format by its content, whatever it is called (docs/own-tasks.md)."""
 
 import csv
 import re

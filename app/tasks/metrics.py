@@ -8,7 +8,7 @@ import numpy as np
 import regex
 
 from data import Example, units
-from evaluate import f1, grade
+from evaluate import Score, f1, grade
 from plumbing.console import listed
 
 N_WEAKEST = 3  # labels to print
@@ -45,9 +45,10 @@ def all_marks(examples: Sequence[Example], predictions: Sequence[str]) -> list[d
 
 
 def summarize(
-    examples: Sequence[Example], predictions: Sequence[str], metrics: Sequence[str], labels: Sequence[str] = ()
+    examples: Sequence[Example], score: Score, metrics: Sequence[str], labels: Sequence[str] = ()
 ) -> tuple[dict[str, float], dict[str, list[float]]]:
     """Each metric in percent, with a 95% interval. The bootstrap draws related examples together."""
+    predictions = score.predictions
     graded = all_marks(examples, predictions)
     marks = np.array([[metric == "macro_f1" or mark[metric] for metric in metrics] for mark in graded], float)
 
@@ -60,15 +61,16 @@ def summarize(
 
     groups = units(examples)
     rng = np.random.default_rng(0)
-    scores = measure(list(range(len(examples))))
+    ours = measure(list(range(len(examples))))  # evaluate.py has no percent for the metrics of this file
+    scores = np.array([score.percents.get(metric, percent) for metric, percent in zip(metrics, ours, strict=True)])
     have_few = len(groups) * scores * (100 - scores) < 10 * 100**2  # of either outcome, so that draws hardly differ
     n_draws = 1 if have_few.all() else 1000
     draws = ([i for unit in rng.integers(len(groups), size=len(groups)) for i in groups[unit]] for _ in range(n_draws))
     bounds = np.percentile([measure(rows) for rows in draws], [2.5, 97.5], axis=0)
     percents, intervals = {}, {}
-    for metric, score, has_few, drawn in zip(metrics, scores, have_few, bounds.T, strict=True):
-        percents[metric] = float(score.round(4))
-        intervals[metric] = (wilson(score / 100, len(groups)) if has_few else drawn).round(2).tolist()
+    for metric, found, has_few, drawn in zip(metrics, scores, have_few, bounds.T, strict=True):
+        percents[metric] = float(found.round(4))
+        intervals[metric] = (wilson(found / 100, len(groups)) if has_few else drawn).round(2).tolist()
     return percents, intervals
 
 

@@ -73,6 +73,8 @@ class OwnFiles:
 
     @cached_property
     def is_closed(self) -> bool:
+        if self.labels:
+            return self.labels == "closed"
         if self.is_older:
             return self.would_be_closed(self.splits["train"])
         return self.would_be_closed(self.as_written, self.answer_columns[Path(self.files["train"])])
@@ -96,7 +98,7 @@ class OwnFiles:
     def read_file(self, path: Path, taught: Collection[str] = ()) -> list[Example]:
         """`taught` holds the answers of the training file, if this is another."""
         if not path.is_file():
-            raise CannotScore(f"{path} is missing. If it has moved, give train.py or lamol.py --tasks NAME=NEW_PATH.")
+            raise CannotScore(f"{path} is missing. If it has moved, give --tasks NAME=NEW_PATH.")
         no_answers = (
             f"{path} has no answers, so it cannot be scored. Leave it out, with --tasks NAME={self.files['train']}, "
             "and answer it later with ask.py --file."
@@ -213,3 +215,20 @@ class OwnFiles:
         for label in sorted(labels):
             if (other := spellings.setdefault(folded(label), label)) != label:
                 yield f"{listed([other])} and {listed([label])} count as two labels. If they are one, respell it"
+
+
+@dataclass
+class ScoredFile(OwnFiles):
+    """A file that is not for training, but all of whose rows are to be scored by a task that is learnt."""
+
+    split: str = "test"
+    known: tuple[str, ...] = ()  # the task's labels, whose spelling the file's get
+
+    @cached_property
+    def as_written(self) -> list[Example]:
+        return []
+
+    @cached_property
+    def splits(self) -> dict[str, list[Example]]:
+        rows = self.read_file(Path(self.files["train"]), self.known or [""])  # with none, it would be for training
+        return {"train": [], "dev": [], "test": [], self.split: merge_answers(rows, self.is_closed)}

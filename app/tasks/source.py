@@ -1,13 +1,12 @@
 """What the commands ask of a task's files, whether it is built in or a user's own."""
 
 import json
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from app.tasks.splits import input_key, subset
+from app.tasks.splits import subset
 from data import Example
-from plumbing.errors import CannotScore
 from plumbing.files import text_digest
 
 
@@ -19,12 +18,16 @@ class DataStamp:
     examples: int
     sha256: str
 
+    @property
+    def is_private(self) -> bool:
+        return self.origin in ("own", "custom")
+
 
 @dataclass(frozen=True)
 class Grading:
     metrics: tuple[str, ...]  # the main one first
     labels: tuple[str, ...] = ()  # the commonest first, if the answers are a closed set
-    fingerprint: str | None = None  # of an own task's training rows, by which a run knows a file that has moved
+    fingerprint: str | None = None  # of an own task's training rows, by which a run knows their file again
 
 
 class Source(Protocol):
@@ -37,6 +40,9 @@ class Source(Protocol):
     def n_left_out(self, split: str) -> int:
         """The examples that are never scored, since they were taught."""
 
+    def untaught_rows(self, split: str) -> list[Example]:
+        """Those that count as wrong when no task is named, since no part has their label."""
+
     def check(self, task: str, *splits: str) -> None: ...
 
 
@@ -45,12 +51,6 @@ def stamp(origin: str, examples: Sequence[Example]) -> DataStamp:
     return DataStamp(origin, len(examples), text_digest(json.dumps(rows)))
 
 
-def load(
-    source: Source, task: str, split: str, limit: int | None = None, taught: Collection[str] = ()
-) -> tuple[list[Example], DataStamp]:
-    """`taught` has the input_key() of each example to leave out, since the weights know it from another task."""
-    examples = source.read(task, split)
-    if taught and not (examples := [example for example in examples if input_key(example) not in taught]):
-        raise CannotScore(f"All {split} inputs of {task} are taught in another task. Give it {split} rows of its own.")
-    examples = subset(examples, limit) if limit else examples
+def load(source: Source, task: str, split: str, limit: int | None = None) -> tuple[list[Example], DataStamp]:
+    examples = subset(source.read(task, split), limit)
     return examples, stamp(source.origin(task, split), examples)

@@ -3,6 +3,7 @@
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 
 from data import Example, stable_hash, units
 from plumbing.files import text_digest
@@ -17,6 +18,7 @@ def folded(text: str) -> str:
     return text.rstrip(" .!?。") or text
 
 
+@lru_cache(2**16)  # every stage asks again
 def input_key(example: Example) -> str:
     """By this a run knows an input that was taught, and does not have to keep it."""
     return text_digest(ascii((folded(example.context), folded(example.question))))[:16]
@@ -64,8 +66,10 @@ def merge_answers(rows: list[Example], by_vote: bool) -> list[Example]:
     ]
 
 
-def subset(examples: list[Example], size: int) -> list[Example]:
+def subset(examples: list[Example], size: int | None) -> list[Example]:
     """About `size` examples in whole units, chosen by their text: not by the seed or the file's order."""
+    if size is None or size >= len(examples):
+        return examples
     chosen: list[int] = []
     for unit in sorted(units(examples), key=lambda unit: stable_hash(*sorted({examples[i].context for i in unit}))):
         if len(chosen) < size:

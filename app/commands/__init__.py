@@ -1,1 +1,0 @@
-"""The commands: flags -> tasks -> the method -> the run folder -> tables."""

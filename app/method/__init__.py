@@ -1,0 +1,1 @@
+"""A method: finding its file, running it with its settings, and getting to know it."""
