@@ -22,6 +22,7 @@ from plumbing.process import command
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m bench.parts", description=__doc__)
     parser.add_argument("--parts", type=count, nargs="+", default=[2, 20], help="(default: 2 20)")
+    parser.add_argument("--method", help="as for train.py (default: the paper's adapters)")
     parser.add_argument("--model", help="the backbone (default: one random block, so that all else shows)")
     parser.add_argument("--device", metavar="D", help="as for train.py (default: cuda if there is one, or cpu)")
     flags = parser.parse_args(argv)
@@ -42,7 +43,15 @@ def main(argv: Sequence[str] | None = None) -> None:
                 redirect_stdout(nowhere),
                 redirect_stderr(nowhere),
             ):
-                learn(run, Path(scratch, "rows"), parts=n_parts, epochs=1, model=model, device=flags.device)
+                learn(
+                    run,
+                    Path(scratch, "rows"),
+                    parts=n_parts,
+                    epochs=1,
+                    model=model,
+                    device=flags.device,
+                    method=flags.method,
+                )
             seconds = time.monotonic() - started
             stages = finished_results(run).routed.stages
             scored = sum(map(len, stages))

@@ -17,7 +17,7 @@ from route import predict_routed
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
 def test_an_example_imports_only_public_names(path):
-    public = (ROOT / "docs/asking.md").read_text(encoding="utf-8").split("## What is public")[1]
+    public = (ROOT / "docs/reference.md").read_text(encoding="utf-8").split("## What is public")[1]
     nodes = [node for node in ast.walk(ast.parse(path.read_bytes())) if isinstance(node, ast.ImportFrom)]
     assert not [node for node in nodes if node.module.startswith(("app", "plumbing", "bench"))]
     ours = [alias.name for node in nodes if (ROOT / f"{node.module}.py").exists() for alias in node.names]

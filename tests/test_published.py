@@ -7,7 +7,7 @@ import pytest
 from helpers import mutants
 
 from app.tasks.builtin import CORPORA, SAMPLE_FOLDER, DataFolder, read_amazon
-from data import READERS, read_srl, read_woz, untokenize
+from data import READERS, read_split, read_srl, read_sst, read_woz, untokenize
 from plumbing.datasets import PUBLISHED
 from plumbing.errors import BadFile, UserError
 
@@ -151,3 +151,23 @@ def test_a_damaged_data_set_gives_rows_or_a_refusal(tmp_path, task):
             assert str(path) in str(error)
             n_refused += 1
     assert 0 < n_refused < 150
+
+
+@pytest.mark.parametrize("task", READERS)
+@pytest.mark.parametrize("split", ["train", "dev", "test"])
+def test_the_one_call_gives_the_commands_rows(real_data, task, split):
+    assert read_split(task, split, real_data.folder) == real_data.read(task, split)
+
+
+@pytest.mark.parametrize(
+    "text", ["label,sentence\n1,good, very\n", "label,sentence\n2,odd\n", "label;sentence\n1;good\n"]
+)
+def test_the_plain_reader_of_sst_refuses_what_it_would_misread(read, text):
+    with pytest.raises(BadFile, match="line 2"):
+        read(read_sst, text)
+
+
+@pytest.mark.parametrize(("name", "split"), [("amazon", "train"), ("sst", "valid")])
+def test_the_one_call_names_what_it_takes(name, split):
+    with pytest.raises(UserError, match=r"is .*, not '"):
+        read_split(name, split, "sample")
