@@ -7,6 +7,7 @@ from statistics import mean
 
 from app.evidence import check_routing, keep_unnamed_answers
 from app.flags import EvaluateOptions, command_line, evaluate_flags
+from app.measure import Measured
 from app.run.backbone import Backbone
 from app.run.facts import BY_CONTEXT, NAMED, ROUTED, Place, Way
 from app.run.folder import Run, locked
@@ -14,7 +15,7 @@ from app.run.results import opened
 from app.run.sources import Sources, whole_name
 from app.run.texts import Rows
 from app.run.weights import has_weights
-from app.score import Measured, Scorer
+from app.score import Scorer
 from app.summary import Notes, aligned, results_now, router_alone, score_line, score_table
 from app.tasks.builtin import CORPORA
 from app.tasks.names import Files
@@ -56,17 +57,11 @@ def request_for(sources: Sources, task: str, files: Files | None, options: Evalu
         place = Place(task, card.sha256, files, options.columns or before.columns, before.part)
         source = sources.named(task, place, way.split)
         rows, has_training = sources.rows(task, source, way.split), bool(source.splits["train"])
-        for warning in (
-            [*source.data.warnings, *source.data.misfits(way.split)] if has_training else source.data.warnings
-        ):
+        for warning in [*source.data.warnings, *(source.data.misfits(way.split) if has_training else ())]:
             warn(f"{task}: {warning}")
         sources.tell_labels_in_no_part(task, source)
-        is_held_out = has_training and way.split not in files
-        text = (
-            f"the rows that are held out of {files['train']}"
-            if is_held_out
-            else f"the rows of {files.get(way.split, files['train'])}"
-        )
+        kind = "that are held out of" if has_training and way.split not in files else "of"
+        text = f"the rows {kind} {files.get(way.split, files['train'])}"
         request = Request(way, rows, text, place if has_training else None)
     elif options.data_dir and task in CORPORA:
         folder = sources.built_in(task, sample=False)
@@ -91,15 +86,13 @@ def enter(scorer: Scorer, request: Request, found: Measured, replaces: bool) -> 
     """A score that is asked for in another way than the one in results.json is kept beside that."""
     run, task = scorer.run, found.score.task
     usual = run.way_of(task)
-    is_usual = replace(request.way, asking=NAMED) == usual and request.way.asking != BY_CONTEXT
-    if replaces or (is_usual and not request.is_of_other_rows):
+    is_usual = replace(request.way, asking=NAMED) == usual and not request.is_of_other_rows
+    if replaces or (is_usual and request.way.asking != BY_CONTEXT):
         if request.rows:
             run.keep(task, run.cards[task].sha256, request.way.split, request.rows)
         if request.place and request.place != run.place(task):
             run.facts.add(request.place)
-        if request.way.asking == ROUTED and (
-            not is_usual or request.is_of_other_rows
-        ):  # the two are shown side by side
+        if request.way.asking == ROUTED and not is_usual:  # the two are shown side by side
             scorer.ensure(task, replace(request.way, asking=NAMED), replaces=True)
         fact = scorer.settle(found, is_new=True, replaces=replaces)
     else:
@@ -133,7 +126,7 @@ def rescore(scorer: Scorer, options: EvaluateOptions, requests: dict[str, Reques
     if found and all(each.score.is_shown for each in found.values()):
         with suppress(CannotScore):
             check_routing(scorer, afresh=True)
-            keep_unnamed_answers(scorer, options.replace)
+            keep_unnamed_answers(scorer, options.replace and len(found) == len(scorer.run.cards))
     return found
 
 

@@ -268,3 +268,11 @@ def test_after_an_edit_of_the_loss_a_finished_task_is_not_skipped_in_silence(tea
     teach("sst", "--redo", "sst")
     teach("sst")
     assert "the code has changed" not in capsys.readouterr().out
+
+
+def test_a_first_score_with_no_task_named_by_edited_code_is_pooled_with_none_by_other_code(teach, edit, capsys):
+    runs = [teach("sst", "--seed", seed, out=f"{seed}") for seed in (0, 1)]
+    rescore(runs[0], "--route")
+    edit(script="route")
+    assert rescore(runs[1], "--route")["routed"]["scoring"]["sst"]["code"]
+    assert list(rows_of_table_3(capsys, *runs).values()) == [1, 1]

@@ -297,7 +297,16 @@ def test_json_that_is_too_deep_is_refused_by_name(tmp_path, read):
         read(tmp_path / "file")
 
 
-@pytest.mark.parametrize("line", ["5", "{", '{"kind": "other"}', '{"kind": "place", "files": "a.csv"}'])
+@pytest.mark.parametrize(
+    "line",
+    [
+        "5",
+        "{",
+        '{"kind": "other"}',
+        '{"kind": "place", "files": "a.csv"}',
+        '{"kind": "score", "way": {"split": "../x"}}',
+    ],
+)
 def test_a_slip_in_editing_the_facts_is_named_with_a_cure_that_works(teach, refused, line):
     before = results(run := teach("sst"))["scores"]
     lines = (path := run / "facts.jsonl").read_text(encoding="utf-8").splitlines()

@@ -223,7 +223,7 @@ def test_a_score_that_is_at_hand_is_not_measured_again(teach, monkeypatch):
     before = results(run := teach("sst"))["scoring"]
     rescore(run, "--split", "dev")
     teach("sst", "--split", "dev")
-    monkeypatch.setattr("app.score.score", None)
+    monkeypatch.setattr("app.measure.score", None)
     monkeypatch.setattr("app.score.Scorer.ensure_probe", lambda *_: None)
     assert results(teach("sst"))["scoring"] == before
     assert results(teach("sst", "--split", "dev"))["scoring"]["sst"]["split"] == "dev"

@@ -98,7 +98,8 @@ def description(run: Results, with_data: bool) -> dict[str, object]:
             ["seed", "draw", *(() if with_data else entry.settings.by_data)]
         )
         data = (entry.trained_on.sha256, run.named.scores[task].data.sha256) if with_data else None
-        return settings, data, entry.code, entry.added_code, entry.rescored_by
+        routed_by = run.routed.scores[task].code if task in run.routed.scores else None
+        return settings, data, entry.code, entry.added_code, entry.rescored_by, routed_by
 
     return {task: of_task(task, entry) for task, entry in run.entries.items()}
 

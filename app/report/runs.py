@@ -31,6 +31,7 @@ class Score:
     untaught: int | None = None  # with no task named: those whose label no part was taught, which count as wrong
     majority: float | None = None  # the em of always the commonest label
     status: str | None = None  # whether it was measured or carried over, where the task is named
+    code: str | None = None  # that scored it, if other code trained it
 
     @staticmethod
     def read(percents: Mapping[str, float], intervals: Mapping[str, list[float]], how: Json) -> "Score":

@@ -84,6 +84,10 @@ class Way:
     rows: int | None = None  # the most
     asking: str = NAMED
 
+    def __post_init__(self) -> None:
+        if self.split not in ("dev", "test") or self.top_k < 1:  # these go into the name of a file
+            raise ValueError(self)
+
 
 @dataclass(frozen=True)
 class Score(Fact):

@@ -103,9 +103,8 @@ class Run:
         if not self.facts.path.exists():
             facts, rows = history(folder, found)
             self.facts.add(*facts)
-            self.rows = dict(
-                zip((rows_path(folder, fact) for fact in facts if isinstance(fact, Kept)), rows, strict=True)
-            )
+            paths = [rows_path(folder, fact) for fact in facts if isinstance(fact, Kept)]
+            self.rows = dict(zip(paths, rows, strict=True))
         self.stages: list[str] = []  # the digest of the stream after each task
         self.enter(self.in_order(found))
         self.check_foundations()
@@ -337,14 +336,15 @@ class Run:
         in_use = {rows_path(self.folder, fact).name for fact in kept}
         scored = {task for task in self.cards if self.facts.about(Score, task, self.weights_for(task))}
         known = {fact.task for fact in self.facts.all} - (set(self.redo) - self.cards.keys())
-        for folder, is_needed in {
-            "rows": in_use.__contains__,
-            "predictions": lambda name: task_of(name) in scored,
-        }.items():
-            for name in os.listdir(self.folder / folder) if (self.folder / folder).is_dir() else ():
-                if task_of(name) in known and name.endswith(".jsonl") and not is_needed(name):
-                    (self.folder / folder / name).unlink()
-                    self.answered.pop(name, None)
+        unused = [f"rows/{name}" for name in self.names_in("rows") if name not in in_use]
+        unused += [f"predictions/{name}" for name in self.names_in("predictions") if task_of(name) not in scored]
+        for path in [self.folder / name for name in unused]:
+            if task_of(path.name) in known:
+                path.unlink()
+                self.answered.pop(path.name, None)
+
+    def names_in(self, subfolder: str) -> list[str]:
+        return [path.name for path in self.folder.glob(f"{subfolder}/*.jsonl")]
 
 
 def task_of(file_name: str) -> str:

@@ -18,7 +18,7 @@ They have no facts.jsonl and no rows/. Those come from results.json, run.json an
 
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -357,15 +357,18 @@ def course(folder: Path, manifest: Json, past: Past) -> Iterator[Fact]:
 
     cards, data, pending = past.cards | past.others, manifest.get("data", {}), manifest.get("pending", {})
     just_stored = {task for task, card in cards.items() if manifest.get("storing", {}).get(task) == card.sha256}
-    command = Command("", "", manifest.get("command", ""), past.stored.get("called"))
-    has_begun = False
-    for task, card in cards.items():
-        if not has_begun and (has_begun := task in {*manifest.get("trained", ()), *just_stored}):
-            yield command
-        yield past.trained(task)
-        if entry := (task in just_stored and pending.get(task)) or data.get(task):
-            yield place(task, card.sha256, entry)
-    yield from [command] * (not has_begun and bool(manifest))
+    by_command = {*manifest.get("trained", ()), *just_stored}
+
+    def finished(tasks: Iterable[str]) -> Iterator[Fact]:
+        for task in tasks:
+            yield past.trained(task)
+            if entry := (task in just_stored and pending.get(task)) or data.get(task):
+                yield place(task, cards[task].sha256, entry)
+
+    yield from finished(task for task in cards if task not in by_command)
+    if manifest or past.cards:
+        yield Command("", "", manifest.get("command", ""), past.stored.get("called"))
+    yield from finished(task for task in cards if task in by_command)
     yield from (
         place(task, "", entry) for task, entry in (data | pending).items() if task in pending or task not in cards
     )
