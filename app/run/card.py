@@ -144,9 +144,7 @@ class Card:
     memory: tuple[str, ...] | None = None  # the names in Learnt.memory, in their order
     shares_weights: bool = False  # whether learning it may have changed what the earlier tasks use
     builds_on: Mapping[str, str] = field(default_factory=dict)  # the sha256 of each task whose modules it holds
-    borrowed: Mapping[str, list[str]] = field(
-        default_factory=dict
-    )  # for each such tensor, that task and its name there
+    borrowed: Mapping[str, list[str]] = field(default_factory=dict)  # by such a tensor: that task, and its name there
     longest: int | None = None  # the last two are LAMOL's: the tokens in its longest example
     replay: ReplayCount | None = None
 
