@@ -1,7 +1,7 @@
 """Shared adapters that keep no old examples. On the new ones, they try to go on saying what they said before.
 
 This is Learning without Forgetting (Li and Hoiem 2016). Their network has an output layer for each task, and ours has
-one for all. So the tokens of an old task's answers stand for its layer, and there is no new layer to warm up first.
+one for all. So the tokens of the old answers stand for the old layers, and there is no new layer to warm up first.
 """
 
 import copy
@@ -19,6 +19,7 @@ from gpt2 import GPT2
 from train import AdapterRecipe, Journal, fit, form_for
 
 STRENGTH = 1.0
+ONE_HEAD = True  # one softmax over all old tasks, as in Mammoth and Avalanche. The paper has one for each
 TEMPERATURE = 2.0  # which gives the unlikely answers more say
 
 
@@ -32,7 +33,8 @@ def with_distillation(
             before = model(batch) / TEMPERATURE  # (N, V)
         logits = model(batch, dropout=dropout)
         loss = F.cross_entropy(logits, targets, reduction="sum")
-        for tokens in (old.memory["tokens"] for old in earlier):
+        heads = [old.memory["tokens"] for old in earlier]
+        for tokens in [torch.cat(heads).unique()] if ONE_HEAD else heads:
             said = before[:, tokens].softmax(1)
             loss = loss + STRENGTH * F.cross_entropy(logits[:, tokens] / TEMPERATURE, said, reduction="sum")
         (loss / n_targets).backward()

@@ -7,6 +7,7 @@ finds the task. They train T5 with Adafactor for 30,000 steps. We train GPT-2 wi
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -25,14 +26,14 @@ FAST = replace(USUAL, lr=0.1)
 class WithPrompt(nn.Module):
     """Takes the place of the positions' embedding. The first positions hold PAD, which it swaps for the prompt."""
 
-    def __init__(self, wpe: nn.Module, prompt: nn.Embedding, pad: Tensor) -> None:
+    def __init__(self, wpe: nn.Module, prompt: nn.Module, pad: Tensor) -> None:
         super().__init__()
         self.wpe = wpe
         self.prompt = prompt
         self.pad = pad
 
     def forward(self, positions: Tensor) -> Tensor:  # (T,) -> (T, C)
-        swaps = F.pad(self.prompt.weight - self.pad, (0, 0, 0, 1))  # and a row of zeros, for all later positions
+        swaps = F.pad(cast(Tensor, self.prompt.weight) - self.pad, (0, 0, 0, 1))  # and zeros, for all later positions
         return self.wpe(positions) + F.embedding(positions.clamp(max=len(swaps) - 1), swaps)
 
 
@@ -43,7 +44,7 @@ def blank(model: GPT2, recipes: Sequence[AdapterRecipe]) -> nn.Embedding:
 
 
 @contextmanager
-def plugged_in(model: GPT2, prompt: nn.Embedding) -> Iterator[None]:
+def plugged_in(model: GPT2, prompt: nn.Module) -> Iterator[None]:
     wpe = model.wpe
     try:
         model.set_submodule("wpe", WithPrompt(wpe, prompt, model.wte.weight[model.pad].clone()))

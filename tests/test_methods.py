@@ -10,7 +10,18 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import APART, ROOT, SHARING, main_of, on_call, results, stored_bytes, task_of_size, write_tickets
+from helpers import (
+    APART,
+    ROOT,
+    SHARING,
+    UNTRAINED,
+    main_of,
+    on_call,
+    results,
+    stored_bytes,
+    task_of_size,
+    write_tickets,
+)
 
 import api
 import ask
@@ -43,7 +54,7 @@ def by(tiny_folder):
 
     def run(method, tasks, *flags, out="run", lr=0.02):
         words = ["--tasks", *tasks.split(), "--method", method, "--out", out, "--model", tiny_folder, "--device", "cpu"]
-        words += ["--sample", "--limit", 4, "--steps", 3, *(["--lr", lr] if lr and method != "means" else [])]
+        words += ["--sample", "--limit", 4, "--steps", 3, *(["--lr", lr] if lr and method not in UNTRAINED else [])]
         main_of(train)([*map(str, words), *map(str, flags)])
         return Path(out)
 
@@ -86,7 +97,7 @@ def assert_it_resumes(by, monkeypatch, method, tasks="tickets.csv woz sst"):
     """The same bytes in one command, and in several of which one is killed. Returns the run."""
     one = by(method, tasks, out="one")
     by(method, tasks.split()[0])
-    if method != "means":
+    if method not in UNTRAINED:
         killed_at(monkeypatch, 5, lambda: by(method, tasks))
     run = by(method, tasks)
     assert stored_bytes(run) == stored_bytes(one) and all_scores(run) == all_scores(one)
@@ -97,13 +108,15 @@ def assert_it_resumes(by, monkeypatch, method, tasks="tickets.csv woz sst"):
 @pytest.mark.parametrize("method", SHARING + APART)
 def test_every_example_resumes_to_the_same_bytes_and_is_asked_and_scored(by, monkeypatch, capsys, method):
     before = results(run := assert_it_resumes(by, monkeypatch, method)), stored_bytes(run)
-    assert ("sst: resuming after step 1" in capsys.readouterr().err) == (method != "means")
+    assert ("sst: resuming after step 1" in capsys.readouterr().err) == (method not in UNTRAINED)
     assert (run / "model.safetensors").exists() == (method in SHARING) != bool(list(run.glob("adapters/*")))
     statuses = {stage["scoring"]["tickets"]["status"] for stage in results(run)["stages"][1:]}
     assert statuses == {"measured" if method in SHARING else "carried over"}
-    assert {size["steps"] for size in results(run)["size"].values()} == {0 if method == "means" else 3}
+    assert {size["steps"] for size in results(run)["size"].values()} == {0 if method in UNTRAINED else 3}
     tensors = [t for path in run.rglob("*.safetensors") for t in read_tensors(path)[0].values()]
     assert sum(size["kept_bytes"] for size in results(run)["size"].values()) == sum(t.nbytes for t in tensors)
+    routers = [t for path in run.rglob("*.safetensors") for n, t in read_tensors(path)[0].items() if "route." in n]
+    assert sum(size["router_bytes"] for size in results(run)["size"].values()) == sum(t.nbytes for t in routers)
     main_of(evaluate)([str(run), "--device", "cpu"])
     assert (results(run)["scores"], stored_bytes(run)) == (before[0]["scores"], before[1])
     assert results(run)["method"] == method

@@ -10,11 +10,28 @@ import torch.nn.functional as F
 from helpers import plain_logits, plain_loss
 from torch.testing import assert_close
 
+import route
 import train
-from adapter import plugged_in
+from adapter import Adapters, plugged_in
 from data import Example, Task, encode_all, tokenize
 from evaluate import predict
-from examples import der, ewc, ewc_whole, joint, lora, lwf, means, orthogonal, prompts, replay, shared
+from examples import (
+    der,
+    ewc,
+    ewc_whole,
+    frozen,
+    joint,
+    lda,
+    lora,
+    lwf,
+    means,
+    merge,
+    orthogonal,
+    progressive,
+    prompts,
+    replay,
+    shared,
+)
 
 STREAM = [
     Task("mood", [Example("good", "", ("up",)), Example("awful", "", ("down",))], ("up", "down")),
@@ -170,26 +187,30 @@ def test_joint_trains_on_every_example_so_far_in_the_others_steps_and_knows_all(
     assert knows(model, first, STREAM[0]) and knows(model, second, STREAM[1])  # which shared adapters alone do not
 
 
-def old_answers(model, example, task):
-    """The logits of the tokens in a task's answers."""
-    tokens = sorted({token for label in task.labels for token in tokenize(model, label)} | {model.eos})
+def old_answers(model, example, *tasks):
+    """The logits of the tokens in the tasks' answers."""
+    tokens = sorted(
+        {token for task in tasks for label in task.labels for token in tokenize(model, label)} | {model.eos}
+    )
     return answer_logits(model, example)[:, tokens]
 
 
-def test_lwfs_loss_is_the_new_one_and_each_old_tasks_softened_answers(model, monkeypatch):
+@pytest.mark.parametrize("heads", [[STREAM[:2]], [STREAM[:1], STREAM[1:2]]], ids=["one head", "two"])
+def test_lwfs_loss_is_the_new_one_and_the_old_tasks_softened_answers(model, monkeypatch, heads):
     def softened(logits):  # as the paper has it: the probabilities to the power of 1 / T
         powers = logits.softmax(1) ** (1 / 3)
         return powers / powers.sum(1, keepdim=True)
 
     def naive(_, examples):
         loss = plain_loss(model, examples)
-        for example, task in ((example, task) for example in examples for task in STREAM[:2]):
+        for example, tasks in ((example, tasks) for example in examples for tasks in heads):
             with plugged_in(model, teacher):
-                said = softened(old_answers(model, example, task))
-            kept = -(said * softened(old_answers(model, example, task)).log()).sum()
+                said = softened(old_answers(model, example, *tasks))
+            kept = -(said * softened(old_answers(model, example, *tasks)).log()).sum()
             loss = loss + 0.7 * kept / sum(len(each.answer) for each in examples)
         return loss
 
+    monkeypatch.setattr(lwf, "ONE_HEAD", len(heads) == 1)
     monkeypatch.setattr(lwf, "STRENGTH", 0.7)
     monkeypatch.setattr(lwf, "TEMPERATURE", 3)
     teacher = learn(lwf, model)[1].adapters
@@ -389,3 +410,69 @@ def test_means_answers_with_the_class_whose_mean_of_features_is_nearest(model):
     assert found == [min(classes, key=lambda name: (features(text) - classes[name]).norm()) for text in asked]
     assert found[:5] == list("abcde") and set(means.predict(model, learnt[:1], examples)) == {"a", "b"}
     assert means.predict(model, learn(means, model, tasks[::-1]), examples) == found  # so nothing is forgotten
+
+
+def test_frozen_gives_the_label_that_the_stock_model_spells_and_changes_nothing(model):
+    before = copy.deepcopy(model.state_dict())
+    [learnt] = frozen.lifelong(model, [(STREAM[0], RECIPE)])
+    texts = [f"{letter * n}" for letter in "abQ$z" for n in (1, 7)]
+    firsts = [tokenize(model, label)[1] for label in STREAM[0].labels]  # after the space that both begin with
+    space = tokenize(model, "up")[:1]
+    chosen = [plain_logits(model, [*tokenize(model, text), model.ans, *space])[-1, firsts].argmax() for text in texts]
+    assert predict(model, learnt, [Example(text, "", ()) for text in texts]) == [STREAM[0].labels[i] for i in chosen]
+    assert_close(model.state_dict(), before, atol=0, rtol=0)
+
+
+def test_lda_answers_by_the_discriminant_of_all_tasks_covariance_within_classes(model):
+    def task(name, letters):
+        return Task(name, [Example(f"{letter * 3} {7**n}", "", (letter,)) for letter in letters for n in range(9)])
+
+    def features(examples):
+        return route.mean_states(model, [example.context for example in examples], 1023).flatten(1).double()
+
+    tasks = [task("one", "ab"), task("two", "cde")]
+    rows = {letter: features(task("", letter).examples) for letter in "abcde"}
+    within = sum(torch.cov(x.T, correction=0) for x in rows.values()) / 5
+    inverse = (0.99 * within + 0.01 * within.trace() / 96 * torch.eye(96)).inverse()
+    centres = torch.stack([x.mean(0) for x in rows.values()])
+    asked = [Example(f"{one}{other} {'z' * n}", "", ()) for one in "abcde" for other in "abcde" for n in (1, 9)]
+    scores = features(asked) @ inverse @ centres.T - (centres @ inverse * centres).sum(1) / 2  # the paper's W and b
+    for stream in (tasks, tasks[::-1]):
+        learnt = list(lda.lifelong(model, [(each, RECIPE) for each in stream]))
+        assert lda.predict(model, learnt, asked) == ["abcde"[best] for best in scores.argmax(1)]
+    assert lda.predict(model, learnt[1:], asked) == ["ab"[best] for best in scores[:, :2].argmax(1)]
+    assert (scores.argmax(1) != torch.cdist(features(asked), centres).argmin(1)).any()  # the covariance has a say
+
+
+def test_progressive_prompts_are_read_newest_first_and_only_the_newest_learns(model):
+    [first] = learn(progressive, model, STREAM[:1], lr=0.1)
+    old = first.adapters.weight.clone()
+    [second] = learn(progressive, model, STREAM[1:2], [first], lr=0.1)
+    new = second.adapters[1].weight
+    assert first.adapters.weight.equal(old) and second.adapters[0] is first.adapters[0]
+    assert torch.cdist(new, model.wte.weight).amin(1).min() > 0.1  # it has left the tokens that it began as
+    [example, _] = encoded(model, second, STREAM[1])
+    with second.plugged_in(model, second.adapters):
+        found = model.logits(example.prompt)[-1]
+    text = [*tokenize(model, "xx"), model.ans]
+    spare = [token for token in range(100, 256) if token not in text][: 2 * progressive.LENGTH]
+    model.wte.weight[spare] = torch.cat([new, old])
+    assert_close(found[:100], plain_logits(model, spare + text)[-1, :100], atol=1e-3, rtol=0)
+
+
+def test_merging_takes_each_weights_largest_move_in_a_stream_of_plain_fine_tuning(model):
+    def flat(adapters):
+        return torch.nn.utils.parameters_to_vector(adapters.parameters()).detach()
+
+    torch.manual_seed(0)
+    start = flat(Adapters(model, RECIPE.widths, RECIPE.normalize))
+    tasks = [(task, replace(RECIPE, epochs=5)) for task in STREAM]
+    vectors = torch.stack([flat(learnt.adapters) - start for learnt in shared.lifelong(model, tasks)])
+    largest = vectors.abs().argmax(0, keepdim=True)
+    *earlier, last = merge.lifelong(model, tasks)
+    is_clear = vectors.abs().topk(2, 0).values.diff(dim=0)[0] < -1e-6  # or rounding decides
+    expected = start + merge.SCALE * vectors.gather(0, largest)[0]
+    assert_close(flat(last.adapters)[is_clear], expected[is_clear], atol=1e-6, rtol=0)
+    assert len(largest[0, is_clear].unique()) == 3 and all(
+        each.adapters is last.adapters and not each.memory for each in earlier
+    )

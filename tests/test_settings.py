@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import APART, ROOT, SHARING, on_call, results, write_tickets
+from helpers import APART, ROOT, SHARING, UNTRAINED, on_call, results, write_tickets
 
 import api
 import lamol
@@ -20,7 +20,7 @@ SOURCE = (ROOT / "examples/shared.py").read_text(encoding="utf-8")
 FIT = "fit(model, examples, recipe"
 OLDER = SOURCE.replace("form_for(model, task, recipe)", "form_of(model, task, recipe.question_first)")
 OLDER = OLDER.replace(", form_for", "\nfrom data import form_of")
-TRAINING = [method for method in SHARING + APART if method != "means"]
+TRAINING = [method for method in SHARING + APART if method not in UNTRAINED]
 
 
 @pytest.fixture
