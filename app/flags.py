@@ -128,6 +128,7 @@ class ReportOptions:
     format: str
     plots: Path | None
     plot: Path | None
+    scores: Path | None
     brief: bool
 
 
@@ -372,7 +373,8 @@ def report_flags(argv: Sequence[str] | None) -> ReportOptions:
     add("--format", choices=("markdown", "csv", "latex"), default="markdown", help="of the tables (default: markdown)")
     add("--plots", type=path, metavar="DIR", help="draw plots into DIR; needs matplotlib (default: no plots)")
     add("--plot", type=path, metavar="FILE", help="draw the methods side by side in one picture (default: none)")
-    add("--brief", action="store_true", help="print only the tables that compare methods (default: all)")
+    add("--brief", action="store_true", help="print only the table that compares methods (default: all)")
+    add("--scores", type=path, metavar="FILE", help="write every score into one plain CSV (default: none)")
     return build(ReportOptions, vars(parser.parse_args(argv)))
 
 

@@ -15,7 +15,7 @@ from app.run.facts import PROBE, ROUTED, ROUTED_PROBE, Score, Way, Weighed
 from app.run.results import scoring
 from app.run.texts import Answers, Rows
 from app.tasks.builtin import CORPORA
-from app.tasks.metrics import percent, summarize
+from app.tasks.metrics import percent, summarize, unit_marks
 from app.unseen import Scored, Unseen
 from data import Example
 from evaluate import Learnt, score, score_of
@@ -40,6 +40,14 @@ class Measured:
 
 def percent_right(answers: Sequence[str | None], examples: Sequence[Example]) -> float | None:
     return percent(a in e.answers for a, e in zip(answers, examples, strict=True)) if any(answers) else None
+
+
+def percent_in_task(task: str, labels: Sequence[str], routes: Sequence[Route], answers: Answers) -> float | None:
+    """Where neither a router nor the question chooses a task, only a label shows it, which other tasks may have too."""
+    rows = zip(routes, answers.sent_to, answers.predictions, strict=True)
+    if not labels and None in answers.sent_to:
+        return None
+    return percent(chosen == task if chosen else task in route.tasks and text in labels for route, chosen, text in rows)
 
 
 class Measurer:
@@ -85,15 +93,15 @@ class Measurer:
         run, labels = self.run, self.run.cards[task].form.labels
         if isinstance(like, Graded):
             percents, intervals = summarize(scored.examples, like, self.metrics_of(task), labels)
+            marks = unit_marks(scored.examples, like.predictions, self.metrics_of(task)[0], labels)
         else:
-            percents, intervals = dict(like.percents), dict(like.intervals)
+            percents, intervals, marks = dict(like.percents), dict(like.intervals), like.marks
         commonest = [labels[0]] * len(scored.examples) if labels else []
         details = more | {"left_out": scored.left_out or None, "untaught": scored.untaught or None}
         details["majority"] = percent_right(commonest, scored.examples)
         made_from = run.weights_for(task, way.asking), way, scored.data, run.todays_code
-        return Score(
-            task, *made_from, run.stages[-1], percents, intervals, without_none(details), answers=answers.digest
-        )
+        figures = percents, intervals, marks, without_none(details)
+        return Score(task, *made_from, run.stages[-1], *figures, answers=answers.digest)
 
     def measure(self, task: str, way: Way, rows: Rows | None = None) -> Measured:
         """With the task named."""
@@ -177,7 +185,7 @@ class Measurer:
         is_as_before = before and (before.answers, before.code) == (answers.digest, run.todays_code)
         like = before if before and is_as_before else score_of(card.task, answers.examples, answers.predictions)
         alone = percent_right([route.nearest_label for route in routes], scored.examples) if card.form.labels else None
-        right = percent(chosen == task for chosen in answers.sent_to)
+        right = percent_in_task(task, card.form.labels, routes, answers)
         alike = sorted({each for route in routes if route.chosen_task and len(route.tasks) > 1 for each in route.tasks})
         return Measured(
             self.fact(task, way, scored, answers, like, right_task=right, router_alone=alone), answers, 0, alike

@@ -8,8 +8,9 @@ from app.flags import ReportOptions, report_flags
 from app.report import plots
 from app.report.compare import Group, by_order, group_runs, machines_of, score_matrix
 from app.report.markup import FORMATS
-from app.report.methods import METHOD_TABLES, Methods, are_scored_alike, methods_in
+from app.report.methods import Methods, are_scored_alike, comparison, methods_in, shortened, task_table
 from app.report.runs import Results, read_runs
+from app.report.scores import save_scores
 from app.report.tables import TABLES, growth
 from app.run.curves import curve_path, read_curve
 from app.run.older import OlderRow
@@ -53,16 +54,21 @@ def report(argv: Sequence[str] | None) -> None:
     options = report_flags(argv)
     groups, older = read_all(options)
     methods = methods_in(groups, older)
-    tables = {title: list(table(groups)) for title, table in TABLES.items()} if groups and not options.brief else {}
-    for title, rows in (tables | {title: list(table(methods)) for title, table in METHOD_TABLES.items()}).items():
-        if len(rows) > 1:
-            print(printable(FORMATS[options.format](title, rows)))
+    if options.scores:
+        save_scores(options.scores, groups, older)
+    if not options.brief:
+        tables = {title: list(table(groups)) for title, table in TABLES.items()} if groups else {}
+        tables["Each task's final score, with no task named"] = list(task_table(methods))
+        for title, rows in tables.items():
+            if len(rows) > 1:
+                print(printable(FORMATS[options.format](title, rows)))
+    print(printable(FORMATS[options.format]("The methods side by side", *comparison(methods))))
     if not are_scored_alike(methods):
         warn("the rows were not all scored on the same examples, so their scores do not all measure the same thing")
     machines = sorted({str(machine) for group in groups.values() for machine in machines_of(group)})
     if len(machines) > 1:
         warn(f"the times cannot all be compared, since they are from {' and from '.join(machines)}")
-    unnamed = {name: runs for name, runs in methods.items() if all(run.curve for run in runs)}
+    unnamed = {name: runs for name, runs in shortened(methods).items() if all(run.curve for run in runs)}
     if options.plots:
         draw_all(options.plots, groups, unnamed)
     if options.plot and not unnamed:

@@ -16,8 +16,9 @@ from plumbing.errors import CannotScore
 
 
 def agrees(old: Score, new: Score) -> bool:
-    """As far as the old one goes."""
-    figures = {**old.percents, **old.details}.items() <= {**new.percents, **new.details}.items()
+    """As far as the old one goes. Which tasks were right follows from the answers."""
+    before, now = ({**each.percents, **each.details, "right_task": None} for each in (old, new))
+    figures = before.items() <= now.items()
     return figures and old.answers in ("", new.answers)
 
 

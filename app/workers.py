@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import tiktoken
 import torch
@@ -22,7 +21,6 @@ from plumbing.errors import UserError
 from plumbing.workers import backward_together, from_leader, n_workers, shard, share_weights
 from speed import tune
 from train import backward as answer_backward
-from train import fit
 
 
 def own_part(
@@ -55,16 +53,13 @@ def on_all_workers(
 def sharing_out(method: Method) -> Iterator[None]:
     if n_workers() > 1 and method.stamp:
         raise UserError(f"The workers cannot run {method.path}. Train without torchrun.")
-    of_fit = getattr(fit, "__wrapped__", fit).__globals__
-    scripts: list[dict[str, Any]] = [of_fit, vars(method.module)] if n_workers() > 1 else []
-    written = [script["backward"] for script in scripts]
+    script = vars(method.module) if n_workers() > 1 else {}
+    written: dict[str, object] = {name: script[name] for name in ("backward", "answer_backward") if name in script}
     try:
-        for script in scripts:
-            script["backward"] = on_all_workers
+        script.update(dict.fromkeys(written, on_all_workers))
         yield
     finally:
-        for script, backward in zip(scripts, written, strict=True):
-            script["backward"] = backward
+        script.update(written)
 
 
 def describe_model(model: GPT2, shape: tuple[tuple[int, int], bool] | None) -> None:

@@ -53,7 +53,7 @@ def data_digest(tasks: Sequence[str], flags: argparse.Namespace) -> str:
 
 def planned_runs(flags: argparse.Namespace, methods: Sequence[str]) -> Iterator[tuple[str, list[str], dict[str, Any]]]:
     """Each run's name, and the tasks and flags of train.py for it."""
-    same = {key: vars(flags)[key] for key in ("sample", "split", "rows", "steps", "model", "data_dir")}
+    same = {key: vars(flags)[key] for key in ("sample", "split", "rows", "steps", "parts", "model", "data_dir")}
     digests = {method: method_digest(method) for method in methods}
     digest_of_data = cache(lambda *tasks: data_digest(tasks, flags))
     for (method, digest), draw in product(digests.items(), dict.fromkeys(flags.draws)):
@@ -159,6 +159,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--split", choices=("dev", "test"), default="test", help="dev is the valid files (default: test)")
     add("--rows", type=count, metavar="N", help="to score of each task (default: all)")
     add("--steps", type=count, metavar="N", help="for each task (default: the adapters' own, or 50 with --sample)")
+    add("--parts", type=count, metavar="N", help="learn each task's labels in N parts, one after another (default: 1)")
     add("--model", default="gpt2", help="the backbone (default: gpt2)")
     add("--data", type=Path, default="fewshot", metavar="DIR", help="where the stream is, or goes (default: fewshot)")
     add("--data-dir", metavar="DIR", help="where the published data sets are (default: as for train.py)")

@@ -19,18 +19,15 @@ SMALL = ["--sample", "--tasks", "sst", "amazon", "--steps", 2, "--rows", 2]
 
 @pytest.fixture
 def table(tiny_folder, capsys, monkeypatch, tmp_path):
-    """By its name up to the first bracket, each row of both tables."""
+    """By its name up to the first bracket, each row of the table."""
     monkeypatch.chdir(tmp_path)
 
     def run(*words):
         capsys.readouterr()
         compare.main([*map(str, words), "--model", str(tiny_folder)])
         out, run.said = capsys.readouterr()
-        found = {}
-        for section in out.split("### ")[1:]:
-            header, _, *rows = (line[2:-2].split(" | ") for line in section.splitlines() if line[:1] == "|")
-            for row in rows:
-                found.setdefault(row[0], {}).update(zip(header, row, strict=True))
+        header, _, *rows = (line[2:-2].split(" | ") for line in out.splitlines() if line[:1] == "|")
+        found, run.caption = {row[0]: dict(zip(header, row, strict=True)) for row in rows}, out.splitlines()[-2]
         short = {name.partition(" (")[0]: row for name, row in found.items()}
         return short if len(short) == len(found) else found
 
@@ -56,8 +53,10 @@ def test_a_project_is_killed_and_repeated_and_every_folder_answers(table, monkey
         "resuming after step 1" in table.said and "Run 16 of 16" in table.said and "warning: the rows" not in table.said
     )
     assert list(found) == command[:4] and table("new/saved.json") == found
-    assert all(row["Over"] == "2 seeds, 2 orders" and " ± " in row["No task named"] for row in found.values())
-    assert [row["Steps a task"] for row in found.values()] == ["2", "2", "2", "0"]
+    assert "2 steps, sample, 2 rows. Each has 4 runs (2 seeds, 2 orders)." in table.caption
+    assert "The question gives the task away for sst, amazon" in table.caption
+    assert [row["Method"] for row in found.values()] == command[:4]
+    assert [" to " in row["Distance, no task named"] for row in found.values()] == [False, True, True, True]
     for folder in (folders := list(Path("project").iterdir())):
         assert results(folder)["tasks"][0] == ("sst" if "order0" in folder.name else "amazon")
         assert api.answer(api.load_run(folder, device="cpu"), ["Dull."], "sst")[0].prediction is not None
@@ -71,15 +70,39 @@ def test_the_labs_new_method_appears_beside_the_others(stream_publisher, table):
     Path("mine.py").write_text(source, encoding="utf-8")
     methods = [f"{name}:widths=(8,8),lr=0.01" for name in ("train", "shared", "mine.py")]
     ours, lower, mine = table(*methods, "--tasks", "yahoo", "agnews", "--steps", 60).values()
-    assert len(source.splitlines()) <= 40 and mine["Parameters added"] == lower["Parameters added"] == "2,208"
-    assert float(ours["All rows"]) > float(lower["All rows"]) and ours["Parameters added"] == "4,416"
-    assert lower["yahoo"] == "0.0" and float(lower["agnews"]) > 0 and float(lower["Forgetting, no task named"]) > 0
+    assert len(source.splitlines()) <= 40 and lower["Bytes kept"] == f"{4 * 2208:,}"
+    assert mine["Bytes kept"] == f"{3 * 4 * 2208:,}" and ours["Bytes kept"] == f"{2 * 4 * 2208:,}"
+    assert ours["Router's bytes"] != lower["Router's bytes"] == "0" and "question" not in table.caption
+    gap = float(lower["No task named"]) - float(ours["No task named"])
+    assert 0 > gap == pytest.approx(float(lower["Distance, no task named"].split()[0]), abs=0.11)
+    assert float(lower["Forgetting, no task named"]) > 0
     assert [path.name for path in Path().iterdir() if path.is_dir()] == ["fewshot"]
 
 
 def test_draws_are_pooled_and_each_has_its_own_order_unless_one_is_given(stream_publisher, table):
-    assert table("means", "--draws", 0, 1, 2, "--rows", 2)["means"]["Over"] == "3 draws, 3 orders"
-    assert table("means", "--draws", 0, 1, "--tasks", "yahoo", "agnews")["means"]["Over"] == "2 draws"
+    assert table("means", "--draws", 0, 1, 2, "--rows", 2) and "3 runs (3 draws, 3 orders)" in table.caption
+    assert table("means", "--draws", 0, 1, "--tasks", "yahoo", "agnews") and "2 runs (2 draws)" in table.caption
+
+
+def test_a_stream_of_labels_is_one_command_and_its_table_is_no_wider(table):
+    def headings(*flags):
+        return list(table("means", "frozen", "--tasks", "a=a.csv,b.csv", *flags)["frozen"])
+
+    write_tickets(Path("a.csv")), write_tickets(Path("b.csv"), first=100)
+    assert headings("--parts", 3, "--out", "out") == headings("--parts", 2)
+    assert [results(run)["tasks"] for run in Path("out").iterdir()] == [["a-1", "a-2", "a-3"]] * 2
+
+
+def test_whatever_trains_the_backbone_is_said_to_replace_it(table):
+    table("shared", "ewc_whole", "lamol", *SMALL)
+    assert "The bytes of ewc_whole, lamol replace the backbone" in table.caption
+
+
+def test_a_label_that_two_tasks_have_counts_for_the_right_one(table):
+    write_tickets(Path("a.csv")), write_tickets(Path("b.csv"), first=100)
+    table("means", "--tasks", "a.csv", "b.csv", "--out", "out")
+    routed = results(next(Path("out").iterdir()))["routed"]
+    assert all(routed["scoring"][task]["right_task"] == 100 and routed["scores"][task]["em"] > 50 for task in "ab")
 
 
 def test_the_papers_tasks_keep_their_questions_and_metrics_and_can_lie_elsewhere(table, data_dir):
@@ -92,7 +115,7 @@ def test_the_papers_tasks_keep_their_questions_and_metrics_and_can_lie_elsewhere
 def test_results_of_other_steps_or_rows_are_not_merged_in_silence(table):
     table("shared", *SMALL, "--save", "saved.json")
     found = table("saved.json", "shared", *SMALL, "--steps", 3, "--rows", 3, "--seed", 1, "--out", "out")
-    assert [re.search(r"\d steps", name)[0] for name in found] == ["2 steps", "3 steps"]
+    assert list(found) == ["shared (2 steps, 2 rows)", "shared (3 steps, 3 rows)"] and "no distance" in table.caption
     assert "not all scored on the same examples" in table.said
 
 
@@ -116,11 +139,13 @@ def test_an_edit_of_a_method_is_trained_anew_and_not_found_finished(table):
     assert "skipped" not in table.said and len(list(Path("out").iterdir())) == 2
 
 
-def test_a_comparison_that_a_release_saved_opens_with_all_its_figures(table):
+def test_a_comparison_that_a_release_saved_opens_with_all_its_figures(table, capsys):
     found = table(SAVED, "means", *SMALL, "--save", "both.json")
     assert list(found) == [*(row["method"] for row in json.loads(SAVED.read_bytes())), "means"]
-    names = ["dbpedia", "reviews", "All rows", "Forgetting, no task named", "All rows, task named", "Parameters added"]
-    assert [found["shared"][name] for name in names] == ["0.0", "0.0", "29.0", "58.0", "51.8", "11,822,592"]
+    api.print_report(SAVED, scores="scores.csv")
+    assert re.search(r"shared .* 0.0 \| 0.0 .* 29.0 \| 51.8 \| 11,822,592", capsys.readouterr().out)
+    assert found["shared"]["Forgetting, no task named"] == "58.0"
+    assert len(Path("scores.csv").read_bytes().splitlines()) == 1 + (10 + 4) * (len(found) - 1)
     assert "saved in saved-comparison.json" in found["shared"]["Method"] and list(table("both.json")) == list(found)
 
 
@@ -159,7 +184,7 @@ def test_a_mended_file_is_learnt_anew_and_an_unchanged_one_is_not(table):
     path.write_bytes((right := path.read_bytes()).replace(b"$,refund", b"$,card", 25))
     assert table("means", "--tasks", path, "--out", "out") != mended
     path.write_bytes(right)
-    assert table("means", "--tasks", path, "--out", "out")["means"]["a"] == mended["means"]["a"]
+    assert table("means", "--tasks", path, "--out", "out")["means"]["Task named"] == mended["means"]["Task named"]
     assert "skipped" not in table.said
     table("means", "--tasks", path, "--out", "out")
     assert "skipped" in table.said and len(list(Path("out").iterdir())) == 2

@@ -70,6 +70,7 @@ TWINS = {(run.removesuffix("finished").rstrip("-") + "-stopped").replace("/-", "
 UNBROKEN = {stopped: run for stopped, run in TWINS.items() if (ROOT / "tests" / stopped).is_dir()}
 COMMANDS |= {stopped: COMMANDS[run] for stopped, run in UNBROKEN.items()}
 COMMANDS["format1/b4f24e3/redo-stopped"] = (train, "sst woz", f"--widths 2 3 --redo sst woz {FIRST}")
+COMMANDS["format1/d28dbc4/fixed-steps-stopped"] = (lamol, f"{TICKETS} sst", f"{SHORT} --real --gamma 1")
 UNSORTED = ["format1/adapters", "format1/lamol"]
 
 
@@ -120,6 +121,8 @@ def lasting(stored, is_scored_again=True):
         "size" in stored or history.pop("intervals")
         for how in [*history["scoring"].values(), *history["stages"][-1]["scoring"].values()]:
             how.pop("status", None)
+            if how.get("right_task") == 0 and "routed_home" not in stored:  # which nothing had shown, without a router
+                del how["right_task"]
     return {key: value for key, value in stored.items() if key != "format"}
 
 
@@ -268,7 +271,7 @@ def test_it_keeps_its_vote_also_for_a_new_task_and_its_row_says_so(copied, capsy
     found = again(name, "tickets.csv more.csv")
     assert all("adapters_alone" in found["scoring"][task] for task in ("tickets", "more"))
     api.print_report(folder, brief=True)
-    assert f"| {folder.removesuffix('-stopped')}:vote=True (" in capsys.readouterr().out
+    assert f"| {folder.removesuffix('-stopped')}:vote=True |" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("folder", ["shared-best-stopped", "shared-set-stopped"])
@@ -282,7 +285,7 @@ def test_a_folder_with_two_settings_goes_on_with_either_and_its_row_names_both(c
     run = copied("format1/d28dbc4/two-settings")
     api.learn(run, "woz", method="train:lr=0.01", sample=True, steps=1, rows=5, widths=(2, 2), device="cpu")
     api.print_report(run, brief=True)
-    assert "| train:lr=0.01,vote=True then train:lr=0.02,vote=True (" in capsys.readouterr().out
+    assert "| train:lr=0.01,vote=True then train:lr=0.02,vote=True |" in capsys.readouterr().out
 
 
 def test_a_run_that_scored_some_rows_is_scored_on_all_from_its_files(copied, capsys):
@@ -292,6 +295,21 @@ def test_a_run_that_scored_some_rows_is_scored_on_all_from_its_files(copied, cap
 
 def test_a_saved_comparison_opens_with_its_rows_pooled(capsys):
     api.print_report(path := ROOT / "tests/format2/d28dbc4/saved-comparison.json", brief=True)
-    rows = [line.split(" | ") for line in capsys.readouterr().out.strip().splitlines()[-2:]]
-    assert len(json.loads(path.read_bytes())) == 4 and all("2 steps, sample, 4 rows" in row[0] for row in rows)
-    assert [row[1:4] for row in rows] == [["2", "2 seeds", "25.0 ± 0.0"], ["2", "2 seeds", "0.0 ± 0.0"]]
+    *rows, _, caption = capsys.readouterr().out.strip().splitlines()[-4:]
+    assert len(json.loads(path.read_bytes())) == 4 and [row.split(" | ")[1] for row in rows] == [
+        "25.0 ± 0.0",
+        "0.0 ± 0.0",
+    ]
+    assert all(part in caption for part in ["sample, 4 rows, 2 steps", "2 runs (2 seeds)", "no marks", "away for sst"])
+
+
+def test_lamol_stopped_with_its_replay_inside_its_steps_starts_that_task_again(copied, capsys):
+    run = copied(name := "format1/d28dbc4/fixed-steps-stopped")
+    shutil.copytree(run, "kept")
+    again(name)
+    said, found = capsys.readouterr().err, stored_bytes(run)
+    assert "sst: starting again" in said and "resuming" not in said and "tickets: training" not in said
+    shutil.rmtree(run)
+    shutil.rmtree(Path("kept").rename(run) / "checkpoints")
+    again(name)
+    assert stored_bytes(run) == found

@@ -110,6 +110,7 @@ def test_both_methods_and_recipes_give_the_releases_weights_and_predictions(rele
         stored = results(run)
         for stage in stored["stages"][:-1]:  # the release asked the earlier tasks again at those too
             del stage["retained"]
+        stored.get("routed", {}).pop("marks", None)  # which it did not keep
         curves = {path.name: path.read_bytes() for path in run.glob("curves/*")}
         kept = ("tasks", "scores", "stages", "scoring", "settings", "trained_on", "replay", "hardware", "routed")
         return digests | texts | curves | {key: stored.get(key) for key in kept}

@@ -208,22 +208,52 @@ def test_the_table_of_methods_on_figures_worked_by_hand(teach, tables, tmp_path)
         return edited(run, tmp_path / f"{seed}.json", change)
 
     run = teach("sst amazon", "--method", "shared")
-    *_, [by_task], [row] = tables(with_figures(0, 0), with_figures(1, 20)).values()
+    found = tables(with_figures(0, 0), with_figures(1, 20), "--scores", path := tmp_path / "scores.csv")
+    *_, [by_task], [row] = found.values()
     assert list(by_task.values())[1:3] == ["20.0 ± 0.0", "50.0 ± 14.1"]
     assert dict(list(row.items())[1:]) == {
-        "Runs": "2",
-        "Over": "2 seeds",
         "No task named": "35.0 ± 7.1",
         "Task named": "65.0 ± 7.1",
-        "Adapters alone, task named": "",
-        "sst when learnt": "80.0 ± 0.0",
-        "amazon when learnt": "60.0 ± 14.1",
         "Forgetting, no task named": "60.0 ± 0.0",
-        "Forgetting, task named": "10.0 ± 0.0",
-        "Steps a task": "6",
         "Training seconds": "42 ± 28",
         "Bytes kept": f"{4 * 2 * 714:,}",
+        "Router's bytes": "0",
     }
+    unnamed = found["Each task's score after each stage, no task named"]
+    assert [(row["sst"], row["amazon"]) for row in unnamed] == [("80.00 ± 0.00", ""), ("20.00 ± 0.00", "50.00 ± 14.14")]
+    assert found[2][0]["Seconds in all"] == row["Training seconds"] and 5 not in found and 4 not in found
+    scores = list(csv.DictReader(path.read_text(encoding="utf-8").splitlines()))
+    assert len(scores) == 12 and {each["run"] for each in scores} == {str(tmp_path / f"{n}.json") for n in (0, 1)}
+    assert [[each[key] for key in ("stage", "after", "task", "asking", "score", "seed")] for each in scores[-4:]] == [
+        ["2", "amazon", "amazon", "named", "70", "1"],
+        ["1", "sst", "sst", "unnamed", "80", "1"],
+        ["2", "amazon", "sst", "unnamed", "20", "1"],
+        ["2", "amazon", "amazon", "unnamed", "60", "1"],
+    ]
+
+
+def test_the_scores_replace_their_own_file_and_no_other(tables, refused, tmp_path):
+    for _ in range(2):
+        tables(ROOT / "results/adapters.json", "--scores", tmp_path / "new/scores.csv")
+    before = write_tickets(path := tmp_path / "tickets.csv").read_bytes()
+    assert "would replace" in refused(tables, ROOT / "results/adapters.json", "--scores", path)
+    assert path.read_bytes() == before
+
+
+def test_a_report_has_one_count_of_a_runs_steps_which_is_those_that_it_took(teach, tables, tmp_path):
+    def with_two_fits(record):
+        record["size"]["sst"]["steps"] = 10
+
+    [row] = tables(edited(teach("sst", "--method", "shared:steps=5"), tmp_path / "twice.json", with_two_fits))[2]
+    assert row["Epochs"] == "10 steps" and "10 steps" in row["Run"] and "5 steps" not in row["Run"]
+
+
+def test_the_marks_give_the_scores_and_hold_no_text(teach):
+    stored = results(teach("srl woz", "--method", "shared"))
+    for history, task in ((history, task) for history in (stored, stored["routed"]) for task in ("srl", "woz")):
+        marks, n_rows = history["marks"][task], history["scoring"][task]["examples"]
+        assert 100 * sum(marks) / n_rows == pytest.approx(next(iter(history["scores"][task].values())), abs=0.01)
+    assert len(marks) < n_rows
 
 
 def test_draws_are_pooled_only_if_they_are_marked_and_differ_in_nothing_else(teach, tables, tmp_path):
@@ -235,4 +265,4 @@ def test_draws_are_pooled_only_if_they_are_marked_and_differ_in_nothing_else(tea
     marked = [draw(0, "--draw", 0), draw(1, "--draw", 1, padding="x" * 200)]
     assert len({results(run)["settings"]["tickets"]["lr"] for run in marked}) == 2  # which their texts have decided
     *_, rows = tables(*marked, draw(2, "--draw", 2, "--lr", 0.001), draw(3), draw(4)).values()
-    assert [row["Over"] for row in rows] == ["2 draws", "", "", ""]
+    assert [row["Runs"] for row in rows] == ["2 runs (2 draws)", "1 run", "1 run", "1 run"]

@@ -392,8 +392,8 @@ def test_a_backbone_is_known_by_its_digest_and_its_name_is_only_shown(teach, tin
     runs = [teach("sst", "--model", model, "--seed", seed, out=f"{seed}") for seed, model in enumerate(models)]
     capsys.readouterr()
     api.print_report(*runs, ROOT / "results/medium-sst.json", brief=True)
-    rows = [line.split(" | ")[:2] for line in capsys.readouterr().out.strip().splitlines()[-3:]]
-    assert [(re.search(r"\(([\w/-]+)", name)[1], n) for name, n in rows] == [
+    rows = [line.split(" | ")[:2] for line in capsys.readouterr().out.strip().splitlines()[-5:-2]]
+    assert [(re.search(r"\(([\w/-]+)", name)[1], n[0]) for name, n in rows] == [
         ("some/name", "2"),
         ("third/name", "1"),
         ("gpt2-medium", "1"),

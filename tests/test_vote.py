@@ -40,7 +40,7 @@ def learn(tiny_folder, tmp_path, monkeypatch):
 def row_name(capsys, run):
     capsys.readouterr()
     api.print_report(run, brief=True)
-    return capsys.readouterr().out.strip().splitlines()[-1].split()[1]
+    return capsys.readouterr().out.strip().splitlines()[-3].split()[1]
 
 
 @pytest.mark.parametrize("method", ["nothing.py", "train", "lora", "prompts"])

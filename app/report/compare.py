@@ -56,12 +56,21 @@ def score_matrix(run: Results) -> Matrix:
     return [{task: score.percents[metrics[task]] for task, score in stage.items()} for stage in stages]
 
 
-def routed_curve(run: Results) -> dict[int, float]:
-    """Tasks learnt -> the mean of their scores with no task named. Only stages that were scored as the last one was."""
+def routed_matrix(run: Results) -> Matrix:
+    """With no task named. It has only the stages that were scored as the last one was."""
     stages = run.routed.stages if run.is_all_routed else []
     stages = stages[-1:] if is_rescored(run) else stages
     setups = [{(task, score.way, score.examples) for task, score in stage.items()} for stage in stages]
-    return {len(s): mean(headline(s).values()) for s, used in zip(stages, setups, strict=True) if used <= setups[-1]}
+    return [headline(stage) for stage, used in zip(stages, setups, strict=True) if used <= setups[-1]]
+
+
+def routed_curve(run: Results) -> dict[int, float]:
+    """Tasks learnt -> the mean of their scores with no task named."""
+    return {len(stage): mean(stage.values()) for stage in routed_matrix(run)}
+
+
+def routed_forgetting(run: Results) -> float | None:
+    return forgetting(matrix) if len(matrix := routed_matrix(run)) == len(run.tasks) else None
 
 
 def other_metric(run: Results, task: str) -> str | None:
@@ -127,21 +136,29 @@ def went_on_under_edits(run: Results) -> bool:
     return len(codes) > 1 or any("+" in (code or "") for code, _ in codes)
 
 
-def label(run: Results, with_backbone: bool = True) -> str:
-    """The method, with a mark for all that sets the run apart from a full one with the default recipe."""
+def marks_of(run: Results, with_backbone: bool = True) -> list[str]:
+    """One for all that sets the run apart from a full one with the default recipe."""
     marks = [run.backbone] * (with_backbone and run.backbone != "gpt2")
     for task, entry in sorted(run.entries.items()):
         settings = entry.settings
         top_k = run.named.scores[task].way.top_k
         marks += ["real replay"] * (isinstance(settings.recipe, LamolRecipe) and settings.recipe.real)
         marks += [f"{settings.recipe_name} recipe"] * (settings.recipe_name != "fast")
-        marks += [f"{settings.recipe.steps} steps"] if settings.recipe.steps else []
+        marks += [f"{entry.steps} steps"] if entry.steps else []
         marks += [f"{task} from {settings.start_from}"] if settings.start_from else []
         marks += [f"top-k {top_k}"] * (top_k > 1) + list(caveats(run, task))
     marks += ["code edited along the stream"] * went_on_under_edits(run) + ["scored by edited code"] * is_rescored(run)
+    return list(dict.fromkeys(marks))
+
+
+def bracketed(marks: Sequence[str]) -> str:
+    return f" ({', '.join(marks)})" if marks else ""
+
+
+def label(run: Results, with_backbone: bool = True) -> str:
     vote = {"vote": True} if has_voted([run]) else {}
     words = (spelt(run.called or run.method, {**e.settings.method_settings, **vote}) for e in run.entries.values())
-    return " then ".join(dict.fromkeys(words)) + (f" ({', '.join(dict.fromkeys(marks))})" if marks else "")
+    return " then ".join(dict.fromkeys(words)) + bracketed(marks_of(run, with_backbone))
 
 
 def is_repeat(run: Results, other: Results) -> bool:

@@ -40,7 +40,7 @@ def spreadsheet_cell(value: Any) -> str:
     return "'" + value if is_formula else value
 
 
-def as_markdown(title: str, rows: Rows) -> str:
+def as_markdown(title: str, rows: Rows, caption: str = "") -> str:
     def escaped(cell: str) -> str:
         text = cell.translate(str.maketrans(MARKDOWN))
         text = re.sub(r"(?<![^\W_])_|_(?![^\W_])", r"\\_", text)  # between two letters, _ means nothing
@@ -48,22 +48,24 @@ def as_markdown(title: str, rows: Rows) -> str:
 
     header, *body = (list(map(escaped, row)) for row in rows)
     lines = [f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *body)]
-    return "\n".join([f"### {title}", "", *lines, ""])
+    return "\n".join([f"### {title}", "", *lines, "", *([escaped(caption), ""] if caption else [])])
 
 
-def as_csv(title: str, rows: Rows) -> str:
+def as_csv(title: str, rows: Rows, caption: str = "") -> str:
     text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows([[title], *(map(spreadsheet_cell, row) for row in rows)])
+    heading = [f"{title}. {caption}" if caption else title]
+    csv.writer(text, lineterminator="\n").writerows([heading, *(map(spreadsheet_cell, row) for row in rows)])
     return text.getvalue()
 
 
-def as_latex(title: str, rows: Rows) -> str:
+def as_latex(title: str, rows: Rows, caption: str = "") -> str:
     def escaped(cell: str) -> str:
         text = re.sub("-(?=-)", "-{}", cell.translate(str.maketrans(LATEX)))  # or -- would become a dash
         style = {Emphasised: "emph", Code: "texttt"}.get(type(cell))
         return rf"\{style}{{{text}}}" if style else text
 
     header, *body = (" & ".join(map(escaped, row)) + r" \\" for row in rows)
+    title = f"{title}. {caption}" if caption else title
     start = [r"\begin{table}", rf"\caption{{{escaped(title)}}}", rf"\begin{{tabular}}{{{'l' * len(rows[0])}}}"]
     return "\n".join([*start, header, r"\hline", *body, r"\end{tabular}", r"\end{table}", ""])
 

@@ -1,7 +1,7 @@
 """The report's pictures. They need matplotlib, which is optional."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from statistics import mean, stdev
 from typing import Any
@@ -21,11 +21,11 @@ def colour(index: int) -> str:
 
 def style(index: int, name: str) -> dict[str, Any]:
     marker = MARKERS[index % len(MARKERS)]
-    label = " " + name.replace("$", r"\$")  # matplotlib would hide one that starts with _, and read $ as a formula
+    label = name and " " + name.replace("$", r"\$")  # matplotlib hides one that starts with _, and reads $ as a formula
     return {"label": label, "color": colour(index), "marker": marker, "fillstyle": "none"}
 
 
-def draw_means(panel: Any, points: Mapping[Any, list[float]], index: int, name: str) -> None:
+def draw_means(panel: Any, points: Mapping[Any, list[float]], index: int, name: str = "") -> None:
     """At each x the mean of the runs, with a bar for their standard deviation."""
     xs = sorted(points)
     means = [mean(points[x]) for x in xs]
@@ -76,20 +76,53 @@ def draw_growth(figure: Any, totals: dict[str, list[int]]) -> None:
     panel.set(ylabel="millions of parameters", ylim=(0, 1.1 * panel.get_ylim()[1]))
 
 
+def name_points(panel: Any, points: Sequence[tuple[str, int, float, float]], sides: Sequence[int]) -> None:
+    """Each name goes to the nearest free place beside its point. A thin line joins the two."""
+    from matplotlib.transforms import Bbox
+
+    taken = [Bbox([panel.transData.transform(point[2:])] * 2).padded(4) for point in points]
+    frame = panel.bbox.frozen()
+    places = [(side, rise) for rise in sorted(range(-240, 241, 3), key=abs) for side in sides]
+    for name, index, *point in points:
+        line = {"arrowstyle": "-", "color": colour(index), "lw": 0.5, "relpos": (0, 0.5), "shrinkA": 0}
+        text = panel.annotate(name, point, (0, 0), textcoords="offset points", va="center", size=8, parse_math=False)
+        box, scale = text.get_window_extent(), panel.figure.dpi / 72
+        moved = {
+            (side, rise): box.translated(8 * side * scale - box.width * (side < 0), rise * scale)
+            for side, rise in places
+        }
+        free = (
+            at for at, to in moved.items() if not to.count_overlaps(taken) and frame.count_contains(to.corners()) == 4
+        )
+        side, rise = next(free, places[0])
+        taken.append(moved[side, rise])
+        text.set(position=(8 * side, rise), ha="left" if side > 0 else "right", in_layout=False)
+        panel.annotate("", point, (7 * side, rise), textcoords="offset points", arrowprops=line).set_in_layout(False)
+
+
 def draw_methods(figure: Any, methods: Methods) -> None:
-    """The score along the stream, and the final one against what a method keeps."""
-    figure.set_size_inches(9, 3.5 + 0.22 * len(methods))
+    """The score along the stream, and the final one against all that a method keeps."""
+    figure.set_size_inches(11, max(4, 0.3 * len(methods)))
     along, against = figure.subplots(1, 2, sharey=True)
+    ends, sizes = [], []
     for index, (name, runs) in enumerate(methods.items()):
-        stages = set.intersection(*(set(run.curve) for run in runs))
-        draw_means(along, {stage: [run.curve[stage] for run in runs] for stage in stages}, index, name)
-        if stages and all(run.kept_bytes for run in runs):
-            kept = mean(run.kept_bytes or 0 for run in runs)
-            draw_means(against, {kept: [run.curve[max(stages)] for run in runs]}, index, name)
-    along.set(xlabel="tasks learnt", xticks=range(1, max(len(runs[0].rows) for runs in methods.values()) + 1))
-    along.set(ylabel="mean score, with no task named", ylim=(-4, 104))
-    against.set(xlabel="bytes kept", xscale="log" if against.has_data() else "linear")
-    against.tick_params("x", which="minor", labelrotation=45)  # a short range labels these, too close together
+        if stages := sorted(set.intersection(*(set(run.curve) for run in runs))):
+            means = [mean(run.curve[stage] for run in runs) for stage in stages]
+            along.plot(stages, means, ".-", color=colour(index), lw=1)
+            ends.append((name, index, stages[-1], means[-1]))
+            if all(run.kept_bytes is not None for run in runs):
+                kept = mean(run.kept_bytes or 0 for run in runs)
+                draw_means(against, {kept: [run.curve[stages[-1]] for run in runs]}, index)
+                sizes.append((name, index, kept, means[-1]))
+    n_stages = max(len(runs[0].rows) for runs in methods.values())
+    along.set(xlabel="tasks learnt", xticks=range(1, n_stages + 1, math.ceil(n_stages / 10)))
+    along.set(xlim=(0.8, 1.7 * n_stages - 0.3), ylabel="mean score, with no task named", ylim=(-4, 104))
+    against.set_xscale("symlog", linthresh=1e4, linscale=0.5)  # which has a place for 0
+    against.set(xlabel="bytes kept, with the router's", xlim=(-5e3, 30 * max([1e5, *(size[2] for size in sizes)])))
+    figure.draw_without_rendering()  # so that the panels have their places
+    figure.set_layout_engine("none")
+    name_points(along, sorted(ends, key=lambda end: -end[3]), sides=[1])
+    name_points(against, sizes, sides=[1, -1])
 
 
 def save(path: Path, draw_it: Callable[[Any], None]) -> None:
@@ -100,7 +133,8 @@ def save(path: Path, draw_it: Callable[[Any], None]) -> None:
         return
     draw_it(figure := Figure(layout="constrained"))
     lines = {line.get_label(): line for panel in figure.axes for line in panel.get_legend_handles_labels()[0]}
-    figure.legend(lines.values(), [str(label) for label in lines], loc="outside lower center", frameon=False)
+    if lines:
+        figure.legend(lines.values(), [str(label) for label in lines], loc="outside lower center", frameon=False)
     if (kind := path.suffix[1:].lower() or "png") not in figure.canvas.get_supported_filetypes():
         raise UserError(f"No picture can be drawn as {path}. End its name in .png, .pdf or .svg.")
     with atomic(path) as file:

@@ -60,6 +60,7 @@ class ScoreHistory:
 
     scores: dict[str, Score] = field(default_factory=dict)
     stages: list[dict[str, StageScore]] = field(default_factory=list)
+    marks: dict[str, list[float]] = field(default_factory=dict)  # of the scores now, unless they are older than marks
 
     @staticmethod
     def read(stored: Json) -> "ScoreHistory":
@@ -68,9 +69,8 @@ class ScoreHistory:
             return StageScore(dict(stage["scores"][task]), build(Way, stage["scoring"][task]), how.get("sha256"))
 
         scores = {t: Score.read(x, stored["intervals"][t], stored["scoring"][t]) for t, x in stored["scores"].items()}
-        return ScoreHistory(
-            scores, [{task: at(stage, task) for task in stage["scoring"]} for stage in stored["stages"]]
-        )
+        stages = [{task: at(stage, task) for task in stage["scoring"]} for stage in stored["stages"]]
+        return ScoreHistory(scores, stages, {task: list(map(float, x)) for task, x in stored.get("marks", {}).items()})
 
     @property
     def examples(self) -> dict[str, str]:
@@ -83,6 +83,11 @@ class Times:
     replay_seconds: float | None = None
     other_seconds: float | None = None  # the rest of learning it, such as Fisher information or the router's statistics
     score_seconds: float | None = None
+
+    @property
+    def learning(self) -> float | None:
+        rest = (self.replay_seconds or 0) + (self.other_seconds or 0)
+        return None if self.train_seconds is None else self.train_seconds + rest
 
 
 @dataclass(frozen=True)
@@ -98,6 +103,14 @@ class Entry:
     code: str | None
     added_code: str | None
     rescored_by: str | None  # the digests of edited code whose scores have replaced the task's own
+
+    @property
+    def steps(self) -> int | None:
+        """Those that it took, or None if it went by epochs. A method need not take as many as its recipe has."""
+        taken = self.size.steps if self.size else None
+        return (
+            self.settings.recipe.steps if taken is None else taken if self.settings.recipe.steps or not taken else None
+        )
 
     @staticmethod
     def read(stored: Json, task: str) -> "Entry":
@@ -126,6 +139,7 @@ class Results:
     entries: dict[str, Entry]  # in the order of the stream
     named: ScoreHistory
     routed: ScoreHistory
+    given_away: list[str]  # the tasks that their question alone tells
 
     @staticmethod
     def parse(path: Path, content: Any) -> "Results":
@@ -135,7 +149,8 @@ class Results:
             names = stored["method"], stored.get("called"), stored["backbone"], short(stored["backbone_sha256"])
             entries = {task: Entry.read(stored, task) for task in stored["tasks"]}
             routed = ScoreHistory.read(stored["routed"]) if "routed" in stored else ScoreHistory()
-            return Results(path, stored, *names, entries, ScoreHistory.read(stored), routed)
+            given_away = [task for task in entries if task in stored.get("given_away", ())]
+            return Results(path, stored, *names, entries, ScoreHistory.read(stored), routed, given_away)
 
     @property
     def tasks(self) -> list[str]:

@@ -1,13 +1,15 @@
 """The report's tables, with the paper's figures where it has any."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate
 from statistics import mean, stdev
 
 from app.method.method import ADAPTERS
 from app.report.compare import (
     Group,
+    Matrix,
     backward_transfer,
     by_order,
     caveats,
@@ -17,6 +19,8 @@ from app.report.compare import (
     machines_of,
     other_metric,
     routed_curve,
+    routed_forgetting,
+    routed_matrix,
     score_matrix,
 )
 from app.report.markup import Code, Emphasised
@@ -63,11 +67,11 @@ def score_cell(group: Group, column: str) -> str:
     return spread([score.main for score in scores]) + interval
 
 
-def stage_table(groups: dict[str, Group]) -> Iterator[list[str]]:
+def stage_table(groups: dict[str, Group], matrix_of: Callable[[Results], Matrix] = score_matrix) -> Iterator[list[str]]:
     tasks = list(dict.fromkeys(task for group in groups.values() for task in group[0].tasks))
     yield ["Run", "After", *tasks]
     for name, group in by_order(groups).items():
-        matrices = [{len(stage): stage for stage in score_matrix(run)} for run in group]
+        matrices = [{len(stage): stage for stage in matrix_of(run)} for run in group]
         for n_learnt in matrices[0]:
             cells = [spread([matrix.get(n_learnt, {}).get(task) for matrix in matrices]) for task in tasks]
             yield [name, group[0].tasks[n_learnt - 1], *cells]
@@ -85,25 +89,27 @@ def data_table(groups: dict[str, Group]) -> Iterator[list[str]]:
     yield from map(list, dict.fromkeys(rows))
 
 
-def seconds(run: Results, per_epoch: bool) -> float | None:
-    """The whole stream's training. Making examples to replay counts in the total, but in no epoch."""
-    total = 0.0
-    for entry in run.entries.values():
-        if (training := entry.times.train_seconds) is None:
-            return None
-        if per_epoch and entry.settings.recipe.steps:
-            return None
-        total += training / entry.settings.recipe.epochs if per_epoch else training + (entry.times.replay_seconds or 0)
-    return total
+def seconds(run: Results) -> float | None:
+    """All of learning the stream, and no scoring."""
+    times = [entry.times.learning for entry in run.entries.values()]
+    return None if None in times else sum(filter(None, times))
+
+
+def epoch_seconds(run: Results) -> float | None:
+    """Only the steps count here. Making examples to replay, for one, belongs to no epoch."""
+    entries = run.entries.values()
+    if any(entry.times.train_seconds is None or entry.steps is not None for entry in entries):
+        return None
+    return sum((entry.times.train_seconds or 0) / entry.settings.recipe.epochs for entry in entries)
 
 
 def time_table(groups: dict[str, Group]) -> Iterator[list[str]]:
     yield ["Run", "Epochs", "Seconds in all", "Seconds for an epoch of every task", "Hardware"]
     for name, group in groups.items():
-        recipes = [entry.settings.recipe for entry in group[0].entries.values()]
-        epochs = " / ".join(f"{recipe.steps} steps" if recipe.steps else str(recipe.epochs) for recipe in recipes)
+        entries = group[0].entries.values()
+        epochs = " / ".join(str(e.settings.recipe.epochs) if e.steps is None else f"{e.steps} steps" for e in entries)
         hardware = sorted({f"{m.name}, {m.workers} x {m.threads} threads, {m.precision}" for m in machines_of(group)})
-        times = [spread([seconds(run, per_epoch) for run in group], digits=0) for per_epoch in (False, True)]
+        times = [spread(list(map(time, group)), digits=0) for time in (seconds, epoch_seconds)]
         yield [name, epochs, *times, "; ".join(hardware)]
     for method, (total, n_epochs) in PAPER_TIMES.items() if has_papers_stream(groups) else ():
         yield [Emphasised(f"the paper's {method}"), str(n_epochs), f"{total:,}", f"{total / n_epochs:.0f}", "V100"]
@@ -166,14 +172,13 @@ def routed_groups(groups: dict[str, Group]) -> dict[str, Group]:
 def routed_table(groups: dict[str, Group]) -> Iterator[list[str]]:
     def figures(run: Results) -> list[float | None]:
         scores = run.routed.scores.values()
-        is_whole = len(routed_curve(run)) == len(run.tasks)
         return [
             mean(headline(run.named.scores).values()),
             mean_without_router(run) if has_voted([run]) else None,
             mean(headline(run.routed.scores).values()),
             mean_if_known([score.router_alone for score in scores]),
             mean_if_known([score.right_task for score in scores]),
-            forgetting([headline(stage) for stage in run.routed.stages]) if is_whole else None,
+            routed_forgetting(run),
         ]
 
     named = ["Mean, task named", "Adapters alone, task named"]
@@ -219,9 +224,10 @@ def parameter_table(groups: dict[str, Group]) -> Iterator[list[str]]:
     yield ["Part", "Adapters", "LAMOL", "Increase", "Increase %"]
     runs = [group[0] for group in groups.values() if group[0].method == ADAPTERS]
     found = (size_of(run, task) for run in runs for task in run.tasks)
-    sizes = dict.fromkeys((name, replace(size, kept_bytes=None, steps=None)) for name, size in found)
+    sizes = dict.fromkeys((name, Size(size.n_layer, size.in_blocks, size.in_all, size.added)) for name, size in found)
     sources = [(name, size.n_layer, parts_of(size)) for name, size in sizes if size.added]
-    for source, n_layer, rows in [*sources, (Emphasised("the paper's"), 12, PAPER_PARAMETERS)]:
+    sources += [(Emphasised("the paper's"), 12, PAPER_PARAMETERS)] if sources else []
+    for source, n_layer, rows in sources:
         for part, (more, plain) in zip(("1 layer", f"{n_layer} layers", "Total"), rows, strict=True):
             counts = [f"{number:,}" for number in (more, plain, more - plain)]
             yield [type(source)(f"{part}, {source}"), *counts, f"{100 * (more - plain) / plain:.2f}"]
@@ -240,8 +246,9 @@ def growth(run: Results) -> list[int]:
     return list(accumulate((size.added for size in sizes), initial=sizes[0].in_all))[1:]
 
 
-TABLES = {
+TABLES: dict[str, Callable[[dict[str, Group]], Iterator[list[str]]]] = {
     "Each task's score after each stage, task named": stage_table,
+    "Each task's score after each stage, no task named": partial(stage_table, matrix_of=routed_matrix),
     "Table 1: data": data_table,
     "Table 2: training time": time_table,
     "Table 3: scores after the stream, task named, with 95% intervals or ± the runs' standard deviation": score_table,

@@ -111,13 +111,15 @@ class ReplayCount:
 
 @dataclass(frozen=True)
 class Size:
-    """In parameters, but for the last two."""
+    """The first four are in parameters."""
 
     n_layer: int
     in_blocks: int
     in_all: int
     added: int = 0  # by the task's adapters
     kept_bytes: int | None = None  # how much the task has added to all that the method keeps beside the stock model
+    router_bytes: int | None = None  # the part of that which is the router's
+    has_model: bool | None = None  # whether what is kept takes the stock model's place
     steps: int | None = None
 
 

@@ -90,6 +90,9 @@ class Checkpoint:
             if not self.redo:
                 raise
             return False
+        if stored.get("is_outdated"):
+            say(f"{self.task}: starting again, since it was begun by an older rule for its steps' examples")
+            return False
         return not self.redo or stored["redo"]  # --redo starts again, and resumes only what it started itself
 
     def refusal(self, changed: str) -> UserError:

@@ -99,6 +99,7 @@ class Score(Fact):
     stage: str = ""  # at which it was measured
     percents: Mapping[str, float] = field(default_factory=dict)  # by metric, the main one first
     intervals: Mapping[str, list[float]] = field(default_factory=dict)
+    marks: tuple[float, ...] = ()  # by the main metric: see unit_marks()
     details: Mapping[str, float] = field(default_factory=dict)  # such as right_task, under their keys in results.json
     seconds: float | None = None
     file: str = ""  # in predictions/

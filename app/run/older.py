@@ -46,6 +46,7 @@ from app.run.facts import (
     stage_digest,
 )
 from app.run.texts import Rows, predictions_name, read_answers
+from app.tasks.builtin import CORPORA
 from app.tasks.source import DataStamp, stamp
 from data import Example, Form, Task, detokenize, tokenize
 from gpt2 import GPT2
@@ -92,7 +93,10 @@ def read_card(stored: Json, in_one_file: bool = False) -> Card:
 
 
 def todays_checkpoint(task: str, stored: Json) -> Json:
-    """It had no card. Its inputs were the digests of its stage's data, and then those of the earlier weights."""
+    """It had no card. Its inputs were the digests of its stage's data, and then those of the earlier weights.
+
+    One of LAMOL's is outdated if its steps were fixed, since its replay took the place of new examples.
+    """
     if stored["format"] == FORMAT:
         return stored
     inputs = stored["trained_on"] if isinstance(stored["trained_on"], list) else [stored["trained_on"]]
@@ -104,7 +108,8 @@ def todays_checkpoint(task: str, stored: Json) -> Json:
     card["trained_on"] = {"origin": "", "examples": 0, "sha256": digests[0]}
     pairs = [[name, digest] for name, digest in zip([*stage, *earlier], digests, strict=False)]
     begun = {"card": card, "data": pairs[: len(stage)], "after": pairs[len(stage) :]}
-    return {"fit": 1, "curve": [], "redo": True} | stored | begun
+    is_outdated = bool(settings.get("steps") and settings.get("gamma") and len(digests) > len(stage))
+    return {"fit": 1, "curve": [], "redo": True, "is_outdated": is_outdated} | stored | begun
 
 
 def cut_as(begun: Form, form: Form) -> Form:
@@ -201,7 +206,9 @@ def todays_results(stored: Json) -> Json:
 
     routed = {"routed": with_rows(stored["routed"])} if "routed" in stored else {}
     settings = {task: without_rows(settings) for task, settings in stored["settings"].items()}
-    return with_rows(stored) | routed | backbone_of(stored["backbone"]) | {"settings": settings}
+    given_away = [task for task in settings if task in CORPORA and len(settings) > 1]  # it had no word of users' tasks
+    lacking = backbone_of(stored["backbone"]) | {"settings": settings, "given_away": given_away}
+    return with_rows(stored) | routed | lacking
 
 
 def is_same_design(one: Json, other: Json, task: str) -> bool:

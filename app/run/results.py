@@ -65,6 +65,7 @@ def history(run: Run, stages: list[Scores], now: Scores) -> Json:
         "scores": {task: score.percents for task, score in now.items()},
         "stages": found,
         "intervals": {task: score.intervals for task, score in now.items()},
+        "marks": {task: list(score.marks) for task, score in now.items() if score.marks},
         "scoring": {
             task: scoring(run, s) | status(run, s, list(run.cards)[-1], run.stages[-1]) for task, s in now.items()
         },
@@ -89,6 +90,12 @@ def entry(run: Run, task: str, score: Score | None, routing: Routing | None) -> 
     }
 
 
+def given_away(run: Run) -> list[str]:
+    """The tasks whose question no other has. Questions that vary count as one, and so does the lack of any."""
+    questions = [card.form.question for card in run.cards.values()]
+    return [task for task, card in run.cards.items() if questions.count(card.form.question) == 1 < len(questions)]
+
+
 def results_of(run: Run) -> Json:
     named, routed = named_stages(run), routed_stages(run)
     now = named[-1] if named else {}
@@ -108,7 +115,8 @@ def results_of(run: Run) -> Json:
             stored.setdefault(key, {})[task] = value
     unnamed = history(run, routed, routed_now)
     unnamed["stages"] = [s for s in unnamed["stages"] if len(s["scores"]) == stored["tasks"].index(s["after"]) + 1]
-    rest = {"alike": run.alike, "called": run.called, "routed": (unnamed["scores"] or unnamed["stages"]) and unnamed}
+    rest: Json = {"alike": run.alike, "called": run.called, "given_away": given_away(run)}
+    rest["routed"] = unnamed if unnamed["scores"] or unnamed["stages"] else None
     return stored | {key: value for key, value in rest.items() if value}
 
 

@@ -38,9 +38,10 @@ def n_bytes(tensors: Mapping[str, Tensor]) -> int:
     return sum(tensor.nbytes for tensor in tensors.values())
 
 
-def with_growth(card: Card, added: int, kept_bytes: int) -> Card:
+def with_growth(card: Card, added: int, kept_bytes: int, router_bytes: int, has_model: bool = False) -> Card:
     assert card.size
-    return replace(card, size=replace(card.size, added=added, kept_bytes=kept_bytes))
+    size = replace(card.size, added=added, kept_bytes=kept_bytes, router_bytes=router_bytes, has_model=has_model)
+    return replace(card, size=size)
 
 
 def makers(cards: Mapping[str, Card], users: Sequence[Card]) -> list[Card]:
@@ -103,7 +104,7 @@ class AdapterFiles:
         own = {name: tensor for name, tensor in state_of(learnt).items() if name not in card.borrowed}
         tensors = own | remembered(learnt) | prefixed(ROUTE, statistics)
         added = sum(weight.numel() for name, weight in learnt.adapters.named_parameters() if name in own)
-        card = with_growth(card, added, n_bytes(tensors))
+        card = with_growth(card, added, n_bytes(tensors), n_bytes(statistics))
         stored = with_checksum(tensor_digest(tensors), card.stored())
         announce(saved := [replace(card, sha256=stored["sha256"])])
         save_tensors(self.path(card.task), "adapter", tensors, stored, card.has_users_text)
@@ -206,11 +207,13 @@ class ModelFile:
         weights = [w for each in self.learnts.values() if each.adapters is not None for w in each.adapters.parameters()]
         added = sum({place_in_memory(weight): weight.numel() for weight in weights}.values())
         added -= sum(card.size.added for card in self.cards.values() if card.size)
+        router_bytes = sum(map(n_bytes, self.routing.values()))
+        router_bytes -= sum(card.size.router_bytes or 0 for card in self.cards.values() if card.size)
         digest = tensor_digest(tensors)
         first, *rest = new
         grown = [
-            with_growth(first, added, n_bytes(tensors) - self.n_bytes),
-            *(with_growth(card, 0, 0) for card in rest),
+            with_growth(first, added, n_bytes(tensors) - self.n_bytes, router_bytes, not is_stock),
+            *(with_growth(card, 0, 0, 0, not is_stock) for card in rest),
         ]
         announce(saved := [replace(card, sha256=checksum(digest, card.stored())) for card in grown])
         cards = [*(self.cards | {card.task: card for card in saved}).values()]

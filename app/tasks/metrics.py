@@ -23,11 +23,15 @@ def tokens(text: str) -> Counter[str]:
     return Counter(regex.findall(pattern, text) or text.split())
 
 
+def golds_for(examples: Sequence[Example], predictions: Sequence[str]) -> list[str]:
+    return [text if text in e.answers else e.answers[0] for e, text in zip(examples, predictions, strict=True)]
+
+
 def by_label(
     examples: Sequence[Example], predictions: Sequence[str], labels: Sequence[str] = ()
 ) -> dict[str, tuple[float, float, float]]:
     """The precision, recall and F1 of each gold label, and of each of `labels` that was predicted."""
-    golds = [text if text in e.answers else e.answers[0] for e, text in zip(examples, predictions, strict=True)]
+    golds = golds_for(examples, predictions)
     said, gold = Counter(predictions), Counter(golds)
     right = Counter(text for text, answer in zip(predictions, golds, strict=True) if text == answer)
     names = [*gold, *filter(said.get, labels)]
@@ -72,6 +76,27 @@ def summarize(
         percents[metric] = float(found.round(4))
         intervals[metric] = (wilson(found / 100, len(groups)) if has_few else drawn).round(2).tolist()
     return percents, intervals
+
+
+def unit_marks(
+    examples: Sequence[Example], predictions: Sequence[str], metric: str, labels: Sequence[str] = ()
+) -> tuple[float, ...]:
+    """The sum of the marks in each unit of related examples. Two methods are paired by these."""
+    if metric == "macro_f1":
+        marks = shares_of_macro_f1(examples, predictions, labels)
+    else:
+        marks = [mark[metric] for mark in all_marks(examples, predictions)]
+    sums = (round(float(sum(marks[row] for row in unit)), 4) for unit in units(examples))
+    return tuple(int(total) if total.is_integer() else total for total in sums)  # which are shorter in a file
+
+
+def shares_of_macro_f1(examples: Sequence[Example], predictions: Sequence[str], labels: Sequence[str]) -> list[float]:
+    """It is no mean over examples, so each gets the score plus its own pull on it. That is the delta method."""
+    f1s = {label: label_f1 for label, (*_, label_f1) in by_label(examples, predictions, labels).items()}
+    pairs = list(zip(predictions, golds_for(examples, predictions), strict=True))
+    counts = Counter(label for pair in pairs for label in pair)
+    pulls = [sum(((text == gold) - f1s[x]) / counts[x] for x in (text, gold) if x in f1s) for text, gold in pairs]
+    return [(sum(f1s.values()) + len(pairs) * pull) / len(f1s) for pull in pulls]
 
 
 def wilson(rate: float, n: int) -> np.ndarray:
