@@ -25,6 +25,7 @@ from plumbing.errors import NoRoom
 DEPTHS = (1 / 12, 4 / 12, 8 / 12)  # the shares of the blocks after which states are taken
 N_TEXTS, N_PER_LABEL = 500, 200  # to measure of an open task, and of a label
 TO_SPHERE = 0.01  # how far the covariance is shrunk, since so few texts cannot fix one of 2,304 x 2,304
+N_DIRECTIONS = 256  # that the short form keeps of such a covariance
 N_CANDIDATES = 3  # the router's labels that compete with the adapters' own
 NEAR_TIE = 0.05  # between tasks, a label competes if its cosine is within this of the best
 ANGLE_WEIGHT = 50  # and its cosine, times this, is added to its own adapters' log probability
@@ -73,6 +74,23 @@ def moments(x: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     return torch.stack([rows.mean(0) for rows in x]), spread.T @ spread / len(spread)
 
 
+def short_form(covariance: Tensor) -> tuple[Tensor, Tensor]:
+    """The features' deviations (F,), and their correlations' largest directions (F, N_DIRECTIONS) in 16 bits.
+
+    A factor times itself has a Cholesky root however it is rounded, which a rounded covariance may not.
+    """
+    deviations = covariance.diagonal().sqrt()
+    sizes, directions = torch.linalg.eigh(covariance / torch.outer(deviations, deviations).clamp(min=1e-20))  # rising
+    return deviations, (directions * sizes.clamp(min=0).sqrt())[:, -N_DIRECTIONS:].half().contiguous()
+
+
+def long_form(deviations: Tensor, factor: Tensor) -> Tensor:  # (F, F)
+    """What the factor leaves of a feature's variance goes on the diagonal."""
+    correlations = factor.float() @ factor.float().T
+    correlations.diagonal().clamp_(min=1)
+    return correlations * torch.outer(deviations, deviations)
+
+
 def root_of(covariance: Tensor, shrinkage: float) -> Tensor:
     """With covariance = R R^T, the Mahalanobis distance is the plain one after dividing by R. Reads the lower half."""
     sphere = torch.eye(len(covariance), dtype=torch.double) * covariance.diagonal().mean().clamp(min=1e-9)
@@ -83,16 +101,16 @@ def whitened(x: Tensor, root: Tensor) -> Tensor:  # (rows, F) -> (rows, F)
     return torch.linalg.solve_triangular(root, x.double().T, upper=False).T
 
 
-def reach(x: Sequence[Tensor]) -> Tensor:
+def reach(x: Sequence[Tensor], is_short: bool = False) -> Tensor:
     """How far 19 in 20 new texts lie from their nearest label. A fifth of ours stand for those, being left out."""
     means, covariance = moments([rows[torch.arange(len(rows)) % 5 != 1] for rows in x])
     new = torch.cat([rows[1::5] for rows in x])
-    root = root_of(covariance, TO_SPHERE)
+    root = root_of(long_form(*short_form(covariance)) if is_short else covariance, TO_SPHERE)
     distances = torch.cdist(whitened(new, root), whitened(means, root)).amin(1).float()
     return distances.quantile(0.95) if len(new) else torch.tensor(torch.inf)
 
 
-def route_statistics(model: GPT2, task: Task) -> dict[str, Tensor]:
+def route_statistics(model: GPT2, task: Task, is_short: bool = False) -> dict[str, Tensor]:
     """What is stored beside a task's adapters. They are not parameters: nothing here is trained."""
     groups: dict[int, list[Example]] = {}  # by the label's place in task.labels
     for example in task.examples:
@@ -106,9 +124,12 @@ def route_statistics(model: GPT2, task: Task) -> dict[str, Tensor]:
             states = mean_states(model, [text for some in texts for text in some], length)
             x = states.flatten(1).split(list(map(len, texts)))
             found[f"{view}.means"], covariance = moments(x)
-            found[f"{view}.triangle"] = covariance[torch.ones_like(covariance, dtype=torch.bool).tril()]  # symmetric
+            if is_short:
+                found[f"{view}.deviations"], found[f"{view}.factor"] = short_form(covariance)
+            else:  # it is symmetric
+                found[f"{view}.triangle"] = covariance[torch.ones_like(covariance, dtype=torch.bool).tril()]
             if task.labels:
-                found[f"{view}.reach"] = reach(x)
+                found[f"{view}.reach"] = reach(x, is_short)
     return found
 
 
@@ -116,6 +137,8 @@ def unpack(stored: Mapping[str, Tensor], view: str) -> tuple[Tensor, Tensor]:
     """A task's means, and the lower triangle of its covariance."""
     view = view if f"{view}.means" in stored else "context"
     means = stored[f"{view}.means"]
+    if f"{view}.triangle" not in stored:
+        return means, long_form(stored[f"{view}.deviations"], stored[f"{view}.factor"]).tril()
     lower = torch.ones(means.size(1), means.size(1), dtype=torch.bool).tril()
     return means, torch.zeros(lower.shape).masked_scatter(lower, stored[f"{view}.triangle"])
 

@@ -190,7 +190,7 @@ def stream_parser(script: str, description: str, folder: str, redo_help: str) ->
         f"(default: runs/{folder}[-RECIPE][-sample][-partsN][-limitN][-seedS])")  # fmt: skip
     data.add_argument("--data-dir", metavar="DIR", help=DATA_DIR_HELP)
     data.add_argument("--sample", action="store_true", help="use the small bundled data (default: the real data)")
-    recipes = ("fast", "paper", "best") if script == "train" else ("fast", "paper")
+    recipes = ("fast", "paper", "best", "small") if script == "train" else ("fast", "paper")
     add("--recipe", choices=recipes, help="whose settings, or ours for which aim (default: fast)")
     length = parser.add_mutually_exclusive_group().add_argument
     length("--epochs", type=epochs, metavar="E", help="passes over each task's examples (default: the recipe's)")

@@ -84,7 +84,8 @@ class Storer:
 
     def statistics(self, task: str, learnt: Learnt) -> Tensors:
         taught = self.plans[task].task.examples if task in self.plans else self.unseen.sources.training_examples(task)
-        return route_statistics(self.model, Task(task, taught, learnt.form.labels))
+        card = self.plans[task].card if task in self.plans else self.run.cards[task]
+        return route_statistics(self.model, Task(task, taught, learnt.form.labels), card.settings.is_small)
 
     def why_not_apart(self, learnt: Learnt, is_stock: bool) -> str | None:
         """Why the tasks cannot keep a file each."""

@@ -87,7 +87,9 @@ class Method:
         if kind == "paper":
             recipe = script.PAPER
         elif self.name not in OF_LAMOL:
-            recipe = (script.fast_recipe if n_examples else script.written_recipe)(task, kind == "best")
+            recipe = (script.fast_recipe if n_examples else script.written_recipe)(
+                task, **{kind: True} if kind != "fast" else {}
+            )
         elif kind == "fast":
             recipe = script.fast_recipe(task.name, n_examples or sys.maxsize, not self.is_all_at_once)
         else:

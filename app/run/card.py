@@ -96,6 +96,11 @@ class Settings:
         return build(type(usual), self.stored())
 
     @property
+    def is_small(self) -> bool:
+        """Whether a task's own file has its weights in 16 bits, and the router's statistics are in their short form."""
+        return self.recipe_name == "small"
+
+    @property
     def shape(self) -> tuple[tuple[int, int], bool] | None:
         """What adapter.restore() needs to know. None if the recipe is not one for adapters."""
         recipe = vars(self.recipe)

@@ -65,7 +65,7 @@ def tie(modules: nn.Module, tensors: Tensors) -> None:
     """Make these very tensors its own, so that what was one tensor when it was stored is one again."""
     for name, weight in modules.state_dict(keep_vars=True).items():
         if name in tensors:
-            weight.data = tensors[name].detach().to(weight.device)
+            weight.data = tensors[name].detach().to(weight)
 
 
 def as_learnt(method: Method, card: Card, modules: nn.Module | None, tensors: Tensors, names: Iterable[str]) -> Learnt:

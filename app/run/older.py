@@ -52,7 +52,7 @@ from data import Example, Form, Task, detokenize, tokenize
 from gpt2 import GPT2
 from plumbing.errors import BadFile, with_advice
 from plumbing.files import read_json
-from route import TO_SPHERE, Router, states_of, without_middle
+from route import TO_SPHERE, Router, states_of, unpack, without_middle
 
 BY_DIGEST = "the model with digest "
 DETAILS = ("right_task", "router_alone", "adapters_alone", "left_out", "untaught", "majority")
@@ -161,9 +161,7 @@ class OlderRouter(Router):
             if part == "mean":
                 found[f"{view}.means"], covariance = tensor[None], stored[f"{view}.covariance"]
             elif part == "means" and not self.is_whole:
-                lower = torch.ones(tensor.size(1), tensor.size(1), dtype=torch.bool).tril()
-                covariance = torch.zeros(lower.shape).masked_scatter(lower, stored[f"{view}.triangle"])
-                found[key], covariance = tensor[:, self.used], covariance[self.used, self.used]
+                found[key], covariance = tensor[:, self.used], unpack(stored, view)[1][self.used, self.used]
             else:
                 continue
             found[f"{view}.triangle"] = covariance[torch.ones_like(covariance, dtype=torch.bool).tril()]

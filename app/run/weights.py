@@ -1,6 +1,6 @@
 """The files of weights, each with its tasks' cards. Writing one is the single step that makes a task finished."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -42,6 +42,15 @@ def with_growth(card: Card, added: int, kept_bytes: int, router_bytes: int, has_
     assert card.size
     size = replace(card.size, added=added, kept_bytes=kept_bytes, router_bytes=router_bytes, has_model=has_model)
     return replace(card, size=size)
+
+
+def halved(modules: nn.Module, names: Collection[str]) -> Tensors:
+    """Those weights in 16 bits. The modules are rounded too, so that whatever uses them next has what is stored."""
+    weights = {name: w for name, w in modules.named_parameters(remove_duplicate=False) if name in names}
+    halves = {name: weight.detach().half() for name, weight in weights.items()}
+    for name, half in halves.items():
+        weights[name].detach().copy_(half)
+    return halves
 
 
 def makers(cards: Mapping[str, Card], users: Sequence[Card]) -> list[Card]:
@@ -102,6 +111,7 @@ class AdapterFiles:
         assert learnt.adapters is not None
         check_read_back(model, method, makers(self.cards, [card]), learnt)
         own = {name: tensor for name, tensor in state_of(learnt).items() if name not in card.borrowed}
+        own |= halved(learnt.adapters, own) if card.settings.is_small else {}
         tensors = own | remembered(learnt) | prefixed(ROUTE, statistics)
         added = sum(weight.numel() for name, weight in learnt.adapters.named_parameters() if name in own)
         card = with_growth(card, added, n_bytes(tensors), n_bytes(statistics))
