@@ -238,8 +238,8 @@ def stream_publisher(server, monkeypatch, tmp_path):
                 lines = [f'"{sign * 9}" {n}\t{sign}\n' for sign in signs for n in numbers]
                 server.files[f"/{folder}/{draw}/{split}.txt"] = "".join(lines).encode()
     sums = [f"{hashlib.sha256(raw).hexdigest()}  {name[1:]}\n" for name, raw in server.files.items()]
-    (tmp_path / "sums").write_text("".join(sums), encoding="utf-8")
-    monkeypatch.setattr(fewshot, "CHECKSUMS", tmp_path / "sums")
+    (tmp_path / "fewshot.sha256").write_text("".join(sums), encoding="utf-8")
+    monkeypatch.setattr(fewshot, "CHECKSUMS", tmp_path / "fewshot.sha256")
     monkeypatch.setattr(fewshot, "ADDRESS", f"{server.url}/")
     monkeypatch.chdir(tmp_path)
     return server
