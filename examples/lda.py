@@ -16,7 +16,7 @@ from gpt2 import GPT2
 from route import mean_states
 from train import AdapterRecipe
 
-SHRINKAGE = 0.01  # toward a sphere, since there are fewer texts than features
+SHRINKAGE = 0.8  # toward a sphere, since there are fewer texts than features
 SCATTER = ""  # its name in a task's memory, which no answer has
 
 

@@ -15,7 +15,7 @@ from evaluate import Learnt
 from gpt2 import GPT2
 from train import AdapterRecipe, Journal, fit, form_for
 
-SCALE = 0.5  # of the merged vector
+SCALE = 0.3  # of the merged vector
 
 
 def lifelong(

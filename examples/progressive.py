@@ -18,7 +18,7 @@ from train import FAST as USUAL
 from train import AdapterRecipe, Journal, fit, form_for
 
 LENGTH = 20  # of each task's own prompt
-FAST = replace(USUAL, lr=0.1)
+FAST = replace(USUAL, lr=0.03)
 
 
 class Prompts(nn.ModuleList):

@@ -433,7 +433,7 @@ def test_lda_answers_by_the_discriminant_of_all_tasks_covariance_within_classes(
     tasks = [task("one", "ab"), task("two", "cde")]
     rows = {letter: features(task("", letter).examples) for letter in "abcde"}
     within = sum(torch.cov(x.T, correction=0) for x in rows.values()) / 5
-    inverse = (0.99 * within + 0.01 * within.trace() / 96 * torch.eye(96)).inverse()
+    inverse = ((1 - lda.SHRINKAGE) * within + lda.SHRINKAGE * within.trace() / 96 * torch.eye(96)).inverse()
     centres = torch.stack([x.mean(0) for x in rows.values()])
     asked = [Example(f"{one}{other} {'z' * n}", "", ()) for one in "abcde" for other in "abcde" for n in (1, 9)]
     scores = features(asked) @ inverse @ centres.T - (centres @ inverse * centres).sum(1) / 2  # the paper's W and b
