@@ -54,7 +54,7 @@ STREAM = (
     "--labels {closed,open}, --metric {em,macro_f1,token_f1,nf1}, --parts N, --answer-tokens N"
 )
 FLAGS = {
-    train: f"{STREAM}, {SHARED}, --widths A F, --start-from TASK".replace("paper", "paper,best"),
+    train: f"{STREAM}, {SHARED}, --widths A F, --start-from TASK".replace("paper", "paper,best,small"),
     lamol: f"{STREAM}, {SHARED}, --method {{lamol,finetune,multitask}}, --gamma G, --lambda L, --real",
     evaluate: f"{SHARED}, --tasks TASK [TASK ...], --split {{dev,test}}, --route, --context-only, --data-dir DIR",
     ask: f"{SHARED}, --task TASK, --context TEXT, --file INPUTS, --question TEXT, --columns ROLES, --out FILE, "
