@@ -16,10 +16,11 @@ class Limits:
     batch_cells: int  # a step with a larger grid is computed in parts, which bounds its memory
     cache_tokens: int  # the most memory for one batch of decoding, in tokens of its cache
     check_every: int  # steps of training between looks for a diverged loss. Each look stalls a GPU
+    fixed_shapes: bool = True  # decoding keeps its shapes for many steps: a GPU minds kernels more than arithmetic
 
 
 DRAWING = threading.RLock()  # torch has one generator for all threads
-ON_CPU = Limits(batch_cells=2048, cache_tokens=12288, check_every=1)
+ON_CPU = Limits(batch_cells=2048, cache_tokens=12288, check_every=1, fixed_shapes=False)
 ON_AMPERE = Limits(batch_cells=8192, cache_tokens=65536, check_every=8)
 ELSEWHERE = Limits(batch_cells=4096, cache_tokens=16384, check_every=8)
 
