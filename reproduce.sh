@@ -2,7 +2,7 @@
 # Makes the paper's comparison at full size. Stop it when you like: the same command carries on.
 #   bash reproduce.sh             the real data, into runs/reproduce
 #   bash reproduce.sh --sample    a rehearsal on a few examples, into runs/reproduce-sample
-#   bash reproduce.sh best lamol  only those rows of the README's first table: adapters, best, medium, lamol or finetune
+#   bash reproduce.sh best lamol  only those rows of the README's table: adapters, best, small, medium, lamol or finetune
 # Any further flags, such as --seed 1, go to every training command and into the folder's name. $OUT names another.
 set -euo pipefail
 cd "$(dirname "$0")"
@@ -11,10 +11,11 @@ command_for() {
   case $1 in
     adapters) echo train.py ;;
     best) echo train.py --recipe best ;;
+    small) echo train.py --recipe small ;;
     medium) echo train.py --recipe best --model gpt2-medium --method train:untrained=0 ;;  # every block learns
     lamol) echo lamol.py ;;  # with the adapters' epochs and steps
     finetune) echo lamol.py --method finetune ;;  # the lower bound, with nothing against forgetting
-    *) echo "error: No row is called '$1'. Name adapters, best, medium, lamol or finetune." >&2 && exit 2 ;;
+    *) echo "error: No row is called '$1'. Name adapters, best, small, medium, lamol or finetune." >&2 && exit 2 ;;
   esac
 }
 
