@@ -116,7 +116,8 @@ def draw_methods(figure: Any, methods: Methods) -> None:
                 sizes.append((name, index, kept, means[-1]))
     n_stages = max(len(runs[0].rows) for runs in methods.values())
     along.set(xlabel="tasks learnt", xticks=range(1, n_stages + 1, math.ceil(n_stages / 10)))
-    along.set(xlim=(0.8, 1.7 * n_stages - 0.3), ylabel="mean score, with no task named", ylim=(-4, 104))
+    for_names = min(0.7, 0.06 + max(map(len, methods)) / 75)  # of the panel, across which about 75 letters fit
+    along.set(xlim=(0.8, 0.8 + (n_stages - 0.8) / (1 - for_names)), ylabel="mean score, with no task named")
     against.set_xscale("symlog", linthresh=1e4, linscale=0.5)  # which has a place for 0
     against.set(xlabel="bytes kept, with the router's", xlim=(-5e3, 30 * max([1e5, *(size[2] for size in sizes)])))
     figure.draw_without_rendering()  # so that the panels have their places
