@@ -83,6 +83,13 @@ def trained(tmp_path_factory):
     return str(folder), folder / "run/adapters/sst.safetensors"
 
 
+OPEN = ("the output layer in slices", "dropping finished rows")  # the techniques that need answers without labels
+
+
+def first_row_ends_at_once(rule, so_far):
+    return (so_far == rule.eos).any(1) | ((torch.arange(len(so_far)) == 0) & (so_far.size(1) == 1))
+
+
 @pytest.mark.parametrize("technique", WITHOUT)
 def test_switching_a_technique_off_changes_the_work_and_no_result(trained, examples, monkeypatch, request, technique):
     def outcome(call, *args):
@@ -95,8 +102,11 @@ def test_switching_a_technique_off_changes_the_work_and_no_result(trained, examp
         request.addfinalizer((restored := patch.dict(os.environ, LIFELONG_PLAIN_CPU="")).stop)
         restored.start()
     monkeypatch.setattr(speed, "SLICE", 100)
+    monkeypatch.setattr(speed, "BAND", 16)
+    if technique == "dropping finished rows":
+        monkeypatch.setattr("gpt2.TopK.is_finished", first_row_ends_at_once)
     ours, work = Switchable(*trained), {"train": [examples[:3]], "answer": examples[:3]}
-    ours.labels = () if technique == "the output layer in slices" else ("yes, it is", "no, it is not")
+    ours.labels = () if technique in OPEN else ("yes, it is", "no, it is not")
     ours.limit = 16
     for method in [method for method in TRIALS if technique in TRIALS[method]]:
         _, (usual, its_work), (_, again) = (outcome(getattr(ours, method), work[method]) for _ in range(3))
