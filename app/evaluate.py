@@ -131,16 +131,19 @@ def rescore(scorer: Scorer, options: EvaluateOptions, requests: dict[str, Reques
 
 
 def routing_table(scorer: Scorer, found: dict[str, Measured]) -> str:
-    """The confusion between tasks: where the examples of each were sent."""
+    """Where the examples of each task were sent. Without a router, written answers do not show that, and get no row."""
     tasks, sent = list(scorer.run.cards), {task: each.answers.sent_to for task, each in found.items()}
-    right = {task: 100 * chosen.count(task) / len(chosen) for task, chosen in sent.items()}
+    shown = {task: scorer.as_shown(each.score) for task, each in found.items()}
+    right = {task: score.right_task for task, score in shown.items() if score.right_task is not None}
+    if not right:
+        return ""
     rows = [["from \\ to", *tasks, "right"]]
-    rows += [[task, *(f"{sent[task].count(other):,}" for other in tasks), f"{right[task]:.2f}%"] for task in sent]
+    rows += [[task, *(f"{sent[task].count(other):,}" for other in tasks), f"{right[task]:.2f}%"] for task in right]
     rows += [["mean", *[""] * len(tasks), f"{mean(right.values()):.2f}%"]]
     routing = sum(each.routing_seconds for each in found.values())
     answering = sum(each.score.seconds or 0 for each in found.values()) - routing
     times = f"Routing took {routing:.1f} s, and answering {max(answering, 0):.1f} s."
-    times += router_alone([scorer.as_shown(each.score) for each in found.values()])
+    times += router_alone(list(shown.values()))
     return "\n".join(["\n", *aligned(rows, "<" + ">" * (len(tasks) + 1)), "", times])
 
 

@@ -166,6 +166,17 @@ def test_shared_weights_are_scored_at_every_stage_without_the_rows_that_a_later_
     assert len(score_matrix(finished_results(run))) == 2
 
 
+@pytest.mark.parametrize(("labels", "rows"), [("open", []), ("closed", ["x", "y", "mean"])])
+def test_without_a_router_only_labels_show_which_task_an_input_went_to(teach, capsys, labels, rows):
+    write("x.csv", "AB", range(20))
+    write("y.csv", "CD", range(20))
+    run = teach("x=x.csv y=y.csv", *WHOLE, "--method", "shared", "--labels", labels)
+    capsys.readouterr()
+    rescore(run, "--route")
+    confusion = capsys.readouterr().out.partition("from \\ to")[2].splitlines()
+    assert [line.split()[0] for line in confusion if line.endswith("%")] == rows
+
+
 def test_tasks_that_are_too_alike_are_scored_by_the_routers_best_choice(teach, capsys):
     write("x.csv", "AB", range(40))
     run = teach("x=x.csv y=x.csv", *WHOLE)
