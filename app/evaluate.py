@@ -104,7 +104,7 @@ def enter(scorer: Scorer, request: Request, found: Measured, replaces: bool) -> 
         scorer.ensure_probe(task, afresh=True, replaces=replaces)
     scorer.notes.add(task, f"scored on {request.source}")
     scorer.tell_guesses(found)
-    print(score_line(task, scorer.as_shown(fact)) + scorer.weakest(found))
+    print(score_line(task, scorer.as_shown(fact), fact.way.asking == NAMED) + scorer.weakest(found))
     return replace(found, score=fact)
 
 
@@ -130,27 +130,36 @@ def rescore(scorer: Scorer, options: EvaluateOptions, requests: dict[str, Reques
     return found
 
 
-def routing_table(scorer: Scorer, found: dict[str, Measured]) -> str:
-    """Where the examples of each task were sent. Without a router, written answers do not show that, and get no row."""
+def routing_table(scorer: Scorer, found: dict[str, Measured]) -> list[str]:
+    """Where the examples of each task were sent.
+
+    Without a router, only a label shows that. So a task gets no row if it has written answers that are no task's label,
+    and a label that several tasks have is right for each of them, whichever column counts it.
+    """
     tasks, sent = list(scorer.run.cards), {task: each.answers.sent_to for task, each in found.items()}
     shown = {task: scorer.as_shown(each.score) for task, each in found.items()}
     right = {task: score.right_task for task, score in shown.items() if score.right_task is not None}
     if not right:
-        return ""
+        return []
     rows = [["from \\ to", *tasks, "right"]]
     rows += [[task, *(f"{sent[task].count(other):,}" for other in tasks), f"{right[task]:.2f}%"] for task in right]
     rows += [["mean", *[""] * len(tasks), f"{mean(right.values()):.2f}%"]]
+    return ["", *aligned(rows, "<" + ">" * (len(tasks) + 1))]
+
+
+def routing_line(scorer: Scorer, found: dict[str, Measured]) -> str:
     routing = sum(each.routing_seconds for each in found.values())
     answering = sum(each.score.seconds or 0 for each in found.values()) - routing
     times = f"Routing took {routing:.1f} s, and answering {max(answering, 0):.1f} s."
-    times += router_alone(list(shown.values()))
-    return "\n".join(["\n", *aligned(rows, "<" + ">" * (len(tasks) + 1)), "", times])
+    return times + router_alone([scorer.as_shown(each.score) for each in found.values()])
 
 
 def print_rescored(scorer: Scorer, options: EvaluateOptions, tasks: Sequence[str], found: dict[str, Measured]) -> None:
     run, shown = scorer.run, results_now(scorer.run)
     shown.named.scores.update({task: scorer.as_shown(each.score) for task, each in found.items()})
-    print(score_table(shown, found, scorer.notes.remarks) + (routing_table(scorer, found) if options.route else ""))
+    print(score_table(shown, found, scorer.notes.remarks))
+    if options.route and found:
+        print(*routing_table(scorer, found), "", routing_line(scorer, found), sep="\n")
     if unscored := [task for task in tasks if task not in shown.named.scores]:
         raise UserError(f"{', '.join(unscored)} could not be scored; the warnings above say why.")
     if not found:

@@ -44,9 +44,10 @@ def aligned(rows: list[list[str]], sides: str) -> list[str]:
     return ["  ".join(cells).rstrip() for cells in zip(*columns, strict=True)]
 
 
-def score_line(task: str, score: Score) -> str:
+def score_line(task: str, score: Score, is_named: bool = True) -> str:
     percents = ", ".join(f"{metric} {percent:.2f}" for metric, percent in score.percents.items())
-    return "; ".join([f"{task}: {percents} on {score.data.examples:,} {score.way.split} examples", *majority(score)])
+    rows = f"{score.data.examples:,} {score.way.split} examples" + ("" if is_named else ", with no task named")
+    return "; ".join([f"{task}: {percents} on {rows}", *majority(score)])
 
 
 def routed_line(scores: list[Score], n_tasks: int) -> str:

@@ -173,8 +173,19 @@ def test_without_a_router_only_labels_show_which_task_an_input_went_to(teach, ca
     run = teach("x=x.csv y=y.csv", *WHOLE, "--method", "shared", "--labels", labels)
     capsys.readouterr()
     rescore(run, "--route")
-    confusion = capsys.readouterr().out.partition("from \\ to")[2].splitlines()
-    assert [line.split()[0] for line in confusion if line.endswith("%")] == rows
+    said = capsys.readouterr().out
+    assert [line.split()[0] for line in said.partition("from \\ to")[2].splitlines() if line.endswith("%")] == rows
+    assert "Routing took" in said
+
+
+def test_two_scores_of_one_task_say_which_had_no_task_named(teach, capsys):
+    write("x.csv", "AB", range(20))
+    write("y.csv", "CD", range(20))
+    run = teach("x=x.csv y=y.csv", *WHOLE, "--rows", 1)
+    capsys.readouterr()
+    rescore(run, "--route", "--rows", "all", "--replace")
+    lines = [line for line in capsys.readouterr().out.splitlines() if line.startswith("x: em")]
+    assert ["with no task named" in line for line in lines] == [False, True]
 
 
 def test_tasks_that_are_too_alike_are_scored_by_the_routers_best_choice(teach, capsys):
